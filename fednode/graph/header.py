@@ -40,7 +40,7 @@ class Header:
     @classmethod
     def parse(cls, raw: bytes) -> Header:
         """For bytes from anyone else."""
-        core_bytes, envelope_bytes = _split(raw)
+        core_bytes, envelope_bytes = split_header(raw)
         # The version is the first field, so that a newer header is told from a damaged one.
         if core_bytes[:1] == b"\x08" and bytes((NEWEST_VERSION,)) < core_bytes[1:2] < b"\x80":
             raise NewerFormat(
@@ -55,7 +55,7 @@ class Header:
     @classmethod
     def load(cls, raw: bytes) -> Header:
         """For bytes that this peer has already checked."""
-        core_bytes, envelope_bytes = _split(raw)
+        core_bytes, envelope_bytes = split_header(raw)
         return cls._named(
             raw, pb.Core.FromString(core_bytes), pb.Envelope.FromString(envelope_bytes)
         )
@@ -66,7 +66,7 @@ class Header:
 
     @property
     def core_bytes(self) -> bytes:
-        return _split(self.raw)[0]
+        return split_header(self.raw)[0]
 
     @property
     def depth(self) -> int:
@@ -115,7 +115,7 @@ def under_of(core: pb.Core) -> Ref | None:
     return Ref.of(core.under, core.partition) if core.HasField("under") else None
 
 
-def _split(raw: bytes) -> tuple[bytes, bytes]:
+def split_header(raw: bytes) -> tuple[bytes, bytes]:
     middle = 4 + int.from_bytes(raw[:4], "big")
     end = middle + 4 + int.from_bytes(raw[middle : middle + 4], "big")
     if end != len(raw) or end > MAX_HEADER_BYTES:

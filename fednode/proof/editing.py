@@ -20,7 +20,7 @@ from fednode.proof.redaction.narrowing import Narrowing
 from fednode.proof.redaction.outline import Outline
 from fednode.proof.trusted_core.completeness import at_and_above
 from fednode.proof.trusted_core.expectations import Target
-from fednode.proof.trusted_core.spool import Spool
+from fednode.proof.trusted_core.spool import SpooledBodies
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def narrow(
     targets = parse_targets(keep)
     names = {withhold} if isinstance(withhold, str) else set(withhold)
     with limited(), ExitStack() as stack:
-        stream, outline = _load(path, stack, Spool())
+        stream, outline = _load(path, stack, SpooledBodies())
         narrowing = Narrowing(outline, targets, names, withhold_all)
         if not narrowing.kept and not any(narrowing.proofs):
             raise NotFound(
@@ -102,7 +102,9 @@ def _of_runs(lineages: set[str]) -> list[str]:
     return sorted(lineage for lineage in lineages if not is_reserved(lineage))
 
 
-def _load(path: StrPath, stack: ExitStack, spool: Spool | None = None) -> tuple[BinaryIO, Outline]:
+def _load(
+    path: StrPath, stack: ExitStack, spool: SpooledBodies | None = None
+) -> tuple[BinaryIO, Outline]:
     """A private copy, since it is read twice and may be a pipe or change meanwhile."""
     try:
         copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
-from typing import Any
+from typing import Any, overload
 
 from fednode.admission.policy_fields import PolicyFields
 from fednode.graph import kinds
@@ -15,6 +15,7 @@ from fednode.graph.node import Node
 from fednode.graph.refs import Ref
 from fednode.graph.tallies import sum_text
 from fednode.proof.trusted_core.census_proofs import RunSummary
+from fednode.proof.trusted_core.evidence import Shown
 from fednode.proof.trusted_core.findings import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED
 from fednode.proof.trusted_core.periods import Period
 from fednode.trust.heads import VerifiedHead
@@ -75,6 +76,49 @@ class RunningSum:
         return vars(self) | {"start": self.start and _utc(self.start), "sum": sum}
 
 
+class ShownNodes(Sequence[Node]):  # noqa: PLW1641 - a list has no hash either
+    """Reads as a list does, and makes each node when it is asked for."""
+
+    def __init__(self, shown: Sequence[Shown]) -> None:
+        self._shown = shown
+
+    def __len__(self) -> int:
+        return len(self._shown)
+
+    def __iter__(self) -> Iterator[Node]:
+        return map(_node_of, self._shown)
+
+    @overload
+    def __getitem__(self, at: int) -> Node: ...
+
+    @overload
+    def __getitem__(self, at: slice) -> list[Node]: ...
+
+    def __getitem__(self, at: int | slice) -> Node | list[Node]:
+        if isinstance(at, slice):
+            return list(map(_node_of, self._shown[at]))
+        return _node_of(self._shown[at])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | ShownNodes) and list(self) == list(other)
+
+    def __add__(self, other: Sequence[Node]) -> list[Node]:
+        return [*self, *other]
+
+    def __radd__(self, other: Sequence[Node]) -> list[Node]:
+        return [*other, *self]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
+def _node_of(one: Shown) -> Node:
+    return Node(one.header, one.fields, index=one.index, outcome=one.outcome, erased=one.erased)
+
+
 @dataclass(frozen=True)
 class Report:
     """What `verify` returns."""
@@ -83,7 +127,7 @@ class Report:
     findings: list[Finding]
     not_checked: list[Finding] = field(default_factory=list)
     # Parents come before their children.
-    nodes: list[Node] = field(default_factory=list)
+    nodes: Sequence[Node] = field(default_factory=list)
     as_of: datetime | None = None
     # The heads that came with a census, and every head, those included.
     anchors: list[VerifiedHead] = field(default_factory=list)
@@ -97,7 +141,7 @@ class Report:
     missing: set[Ref] = field(default_factory=set)
     # How many decisions are shown, and those that were made again with the same result.
     decisions: int = 0
-    rechecked_refs: frozenset[str] = frozenset()
+    made_again: Sequence[Ref] = ()
     # For each partition, the policies that those decisions cite, oldest first. "" stands for none.
     policies: dict[str, list[str]] = field(default_factory=dict)
     # The codes in `not_checked` that would be findings, had the auditor not allowed them.
@@ -129,7 +173,11 @@ class Report:
 
     @property
     def rechecked(self) -> int:
-        return len(self.rechecked_refs)
+        return len(self.made_again)
+
+    @cached_property
+    def rechecked_refs(self) -> frozenset[str]:
+        return frozenset(map(str, self.made_again))
 
     def caveats(self, ref: str) -> list[Finding]:
         """Every finding, and everything not checked, that applies to one node."""

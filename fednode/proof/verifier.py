@@ -20,10 +20,8 @@ from fednode.errors import BadFile
 from fednode.files import StrPath, opened
 from fednode.graph import kinds
 from fednode.graph.fields.large_json import check_in_pieces
-from fednode.graph.header import Header
 from fednode.graph.limits.allowance import Raised, limited
 from fednode.graph.names import own_lineage
-from fednode.graph.node import Node
 from fednode.graph.refs import Ref
 from fednode.proof.anchors import read_anchor
 from fednode.proof.asked import Asked, expected_of
@@ -36,12 +34,13 @@ from fednode.proof.rerun.standing import Standing
 from fednode.proof.rerun.unjudged_nodes import check_erasures, check_subjects
 from fednode.proof.timestamps.coverage import check_timestamps
 from fednode.proof.timestamps.tokens import read_roots
-from fednode.proof.trusted_core.evidence import ProvenFacts
+from fednode.proof.trusted_core.evidence import ProvenFacts, Shown
 from fednode.proof.trusted_core.expectations import Expected
 from fednode.proof.trusted_core.findings import INVALID, UNTRUSTED, VERIFIED, Findings, worst
 from fednode.proof.trusted_core.sections import NotInLog, Reader
+from fednode.proof.trusted_core.spool import SpooledHeader
 from fednode.proof.trusted_core.verdict import Judgement, judge
-from fednode.proof.verification_report import Report
+from fednode.proof.verification_report import Report, ShownNodes
 from fednode.proof.wording import in_words
 from fednode.trust.federation import Federation
 from fednode.trust.heads import VerifiedHead
@@ -186,7 +185,7 @@ def _with_what_is_proven(
     unallowed = replace(expected.demand, allow=frozenset())
     return replace(
         report,
-        nodes=_nodes(evidence),
+        nodes=ShownNodes(_parents_first(evidence)),
         as_of=core.as_of,
         anchors=_in_order(s.log.heads[s.heads[0].size] for s in anchored),
         heads=_in_order(head for log in evidence.logs.values() for head in log.heads.values()),
@@ -195,7 +194,7 @@ def _with_what_is_proven(
         closed=closed,
         missing=core.missing,
         decisions=decisions.count,
-        rechecked_refs=frozenset(map(str, decisions.same)),
+        made_again=decisions.same,
         policies={
             partition: [str(Ref(partition, id)) if id else "" for id in ids]
             for partition, ids in sorted(decisions.policies.items())
@@ -225,9 +224,9 @@ def _unasked(deciders: Iterable[str], tops: Collection[str], expected: Expected)
     return lists.difference(expected.runs, expected.absent, expected.whole)
 
 
-def _nodes(evidence: ProvenFacts) -> list[Node]:
+def _parents_first(evidence: ProvenFacts) -> list[Shown]:
     """In the bundle's order, except that a node waits for its parents."""
-    listed: dict[Ref, Node] = {}
+    listed: dict[Ref, Shown] = {}
     pending = list(reversed(evidence.nodes.values()))
     while pending:
         node = pending.pop()
@@ -240,9 +239,7 @@ def _nodes(evidence: ProvenFacts) -> list[Node]:
         if waiting:
             pending += (node, *reversed(waiting))
         else:
-            listed[header.ref] = Node(
-                header, node.fields, index=node.index, outcome=node.outcome, erased=node.erased
-            )
+            listed[header.ref] = node
     return list(listed.values())
 
 
@@ -251,20 +248,22 @@ def _in_order(heads: Iterable[VerifiedHead]) -> list[VerifiedHead]:
     return [distinct[key] for key in sorted(distinct)]
 
 
-def _closed(whole: Mapping[str, list[Header]]) -> dict[str, str]:
+def _closed(whole: Mapping[str, list[SpooledHeader]]) -> dict[str, str]:
     closed: dict[str, str] = {}
     for lineage, headers in whole.items():
-        for core in (header.core for header in headers):
-            if core.kind in (kinds.CLOSE, kinds.REPLY):
-                closed.setdefault(lineage, core.close.status or core.reply.status)
+        for header in headers:
+            if header.kind in (kinds.CLOSE, kinds.REPLY):
+                closed.setdefault(lineage, header.core.close.status or header.core.reply.status)
     return closed
 
 
-def _last_outcomes(whole: Mapping[str, list[Header]], closed: Collection[str]) -> dict[str, str]:
+def _last_outcomes(
+    whole: Mapping[str, list[SpooledHeader]], closed: Collection[str]
+) -> dict[str, str]:
     return {
         lineage: header.core.outcome.status
         for lineage, headers in whole.items()
         if lineage not in closed
         for header in headers
-        if header.core.kind == kinds.OUTCOME
+        if header.kind == kinds.OUTCOME
     }

@@ -1,5 +1,6 @@
 import io
 import json
+import pickle
 import subprocess
 import sys
 from itertools import accumulate
@@ -187,3 +188,37 @@ def test_no_changed_byte_adds_to_what_is_proven(world, small, monkeypatch):
             assert at == len(MAGIC) - 2
             continue
         assert proven(report) - {None} <= before, at
+
+
+@pytest.fixture
+def long_run(world, tmp_path):
+    """Longer than the verifier keeps parsed."""
+    bank = Owner(world, "bank.example")
+    made = [bank.step(f"load-{number}", fields={"n": number}) for number in range(600)]
+    bank.anchor()
+    (path := tmp_path / "long.fedproof").write_bytes(to_bytes(bank.section()))
+    return path, made
+
+
+def test_nodes_are_read_back_from_the_verifiers_own_copy(world, long_run):
+    path, made = long_run
+    report = verify(path, trust=world.federation)
+    path.write_bytes(b"changed")
+    steps = [node for node in report.nodes if node.name.startswith("load-")]
+    assert [node.header.raw for node in steps] == [header.raw for header in made]
+    assert [node.fields["n"] for node in steps] == list(range(600))
+    assert report.rechecked_refs == {node.ref for node in steps}
+    # The first header was let go of meanwhile, and is parsed anew.
+    core = steps[0].header.core
+    assert len({node.name for node in steps}) == 600
+    assert steps[0].header.core == core and steps[0].header.core is not core
+
+
+def test_nodes_read_as_a_list_does(world, long_run):
+    nodes = verify(long_run[0], trust=world.federation).nodes
+    plain = list(nodes)
+    assert nodes == plain and plain == nodes and nodes != plain[1:]
+    assert (nodes[-1], nodes[2:5], nodes.index(plain[3])) == (plain[-1], plain[2:5], 3)
+    assert nodes + plain[:1] == [*plain, plain[0]] and plain[:1] + nodes == [plain[0], *plain]
+    copied = pickle.loads(pickle.dumps(nodes))
+    assert [one.to_json() for one in copied] == [one.to_json() for one in plain]

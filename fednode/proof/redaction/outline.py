@@ -16,7 +16,7 @@ from fednode.graph.refs import Ref
 from fednode.proof.trusted_core.census_proofs import check_census
 from fednode.proof.trusted_core.framing import read_records
 from fednode.proof.trusted_core.governance import digest_of
-from fednode.proof.trusted_core.spool import Span, Spool
+from fednode.proof.trusted_core.spool import SpooledBodies
 from fednode.proof.trusted_core.sums import opened_sums
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import leaf_hash
@@ -50,11 +50,10 @@ class Outline:
     histories: dict[bytes, pb.History] = field(default_factory=dict)
     sums: dict[Ref, dict[str, Field]] = field(default_factory=dict)
     # Given if the bodies are to be kept. They are found by their commitments.
-    spool: Spool | None = None
-    _openings: dict[bytes, list[Span]] = field(default_factory=dict)
+    spool: SpooledBodies | None = None
 
     @classmethod
-    def read(cls, stream: BinaryIO, spool: Spool | None = None) -> Outline:
+    def read(cls, stream: BinaryIO, spool: SpooledBodies | None = None) -> Outline:
         outline = cls(spool=spool)
         for record in read_records(stream, current()):
             outline._add(record)
@@ -63,8 +62,7 @@ class Outline:
         return outline
 
     def body(self, header: Header) -> Body | None:
-        openings = self._openings.get(header.core.body)
-        return self.spool.united(openings) if self.spool and openings else None
+        return self.spool.united(header.core.body) if self.spool else None
 
     def _add(self, record: pb.Record) -> None:
         kind = record.WhichOneof("record")
@@ -100,7 +98,7 @@ class Outline:
         if entry.HasField("body"):
             check_opening(entry.body, header.core.body)
             if self.spool is not None:
-                self._openings.setdefault(header.core.body, []).append(self.spool.add(entry.body))
+                self.spool.open(header.core.body, self.spool.add(entry.body))
         if entry.sums:
             opened_sums(entry.sums, header)
             self.sums.setdefault(header.ref, {}).update((one.name, one) for one in entry.sums)

@@ -6,6 +6,7 @@ A shown node can prove a citation stale. Only a whole run can prove it current.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -40,6 +41,7 @@ from fednode.v1 import node_pb2 as pb
 
 _Cites = dict[tuple[str, str], bytes]
 
+_PAGE_NODES = 64
 _GAP_FOR = {
     Needs.VALUE: "decision",
     Needs.PARENT: "decision",
@@ -58,7 +60,7 @@ _GAP_FOR = {
 class Decisions:
     totals: AddedUp = field(default_factory=AddedUp)
     count: int = 0
-    same: set[Ref] = field(default_factory=set)
+    same: list[Ref] = field(default_factory=list)
     # For each partition, the ids of the policies that they cite.
     policies: dict[str, dict[bytes, None]] = field(default_factory=dict)
 
@@ -74,29 +76,33 @@ def check_decisions(
         answers = AnswersSoFar(log, inputs, policies, findings)
         refs = (log.entries[index].ref for index in sorted(log.entries))
         nodes = [evidence.nodes[ref] for ref in refs if ref in evidence.nodes]
-        replays = [
-            replay(node.header, inputs, policies) if _was_decided(node.header) else None
-            for node in nodes
-        ]
-        for node, again in zip(nodes, replays, strict=True):
+        for node, again in _replayed(nodes, inputs, policies):
             header = node.header
             past.check(node, again)
             past.note_unproven(node, decisions.totals.doubts.get(header.ref, []))
             answers.add(header)
-            if header.core.kind == kinds.POLICY:
+            if header.kind == kinds.POLICY:
                 _check_source(node, findings)
             if again is not None and node.log is log:
                 decisions.count += 1
                 if again.result == SAME:
-                    decisions.same.add(header.ref)
+                    decisions.same.append(header.ref)
                 cited = decisions.policies.setdefault(log.partition, {})
                 if header.ref not in standing.background:
                     cited[header.judged.decision.policy] = None
     return decisions
 
 
-def _was_decided(header: Header) -> bool:
-    return header.judged.HasField("decision")
+def _replayed(
+    nodes: Sequence[Shown], inputs: BundleInputs, policies: PolicyCache
+) -> Iterator[tuple[Shown, Replay | None]]:
+    """A page at a time, which runs faster than one by one, and whose headers stay parsed."""
+    for start in range(0, len(nodes), _PAGE_NODES):
+        page = nodes[start : start + _PAGE_NODES]
+        again = [
+            replay(one.header, inputs, policies) if one.header.is_decided else None for one in page
+        ]
+        yield from zip(page, again, strict=True)
 
 
 def _check_source(policy: Shown, findings: Findings) -> None:
@@ -222,7 +228,7 @@ class _Past:
                 continue
             lineage = node.header.core.lineage
             # A subject lies in the node's own run.
-            is_subject = node.header.core.kind in kinds.ABOUT_FIRST_PARENT
+            is_subject = node.header.kind in kinds.ABOUT_FIRST_PARENT
             within = lineage if is_subject and parent == node.parents[0] else partition
             if index < self._shown_below(within):
                 self._findings.invalid("no-such-node", ref, f"its parent {parent} does not exist")
@@ -256,7 +262,7 @@ class _Past:
     def _check_decision(self, node: Shown, index: int, again: Replay) -> None:
         header = node.header
         core, ref = header.judged, header.ref
-        kind, lineage, is_refusal = core.kind, core.lineage, header.core.kind == kinds.REFUSAL
+        kind, lineage, is_refusal = core.kind, core.lineage, header.kind == kinds.REFUSAL
         cites = {(cite.role, cite.name): cite.id for cite in core.decision.cites[:]}
         self._check_policy(node, core.decision.policy, cites, index)
         if cites or again.unset_state or again.read_all_state or kind == kinds.MUTATION:

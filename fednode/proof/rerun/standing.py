@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from fednode.graph import kinds
 from fednode.graph.header import Header
@@ -11,9 +11,9 @@ from fednode.proof.trusted_core.evidence import ProvenFacts
 from fednode.proof.trusted_core.expectations import relied_on
 
 
-def background_of(nodes: Mapping[Ref, Header], complete: set[Ref]) -> set[Ref]:
+def background_of(nodes: Mapping[Ref, Header], complete: Collection[Ref]) -> set[Ref]:
     """Those that are here because another node rests on them. Owing their past has no end."""
-    rest = nodes.keys() - complete
+    rest = {ref for ref in nodes if ref not in complete}
     if not rest:
         return rest
     found = {
@@ -32,7 +32,9 @@ def background_of(nodes: Mapping[Ref, Header], complete: set[Ref]) -> set[Ref]:
 class Standing:
     """`complete` are the nodes of whole runs and expected ancestries. `named` were asked for."""
 
-    def __init__(self, evidence: ProvenFacts, complete: set[Ref], named: set[Ref]) -> None:
+    def __init__(
+        self, evidence: ProvenFacts, complete: Collection[Ref], named: Collection[Ref]
+    ) -> None:
         self.complete = complete
         self._named = named
         headers = {ref: node.header for ref, node in evidence.nodes.items()}

@@ -110,7 +110,8 @@ class _LogTotals:
         # Who last did and up to which window, and each window that was the newest at such a time.
         self._accepted: dict[TotalKey, tuple[str, int]] = {}
         self._interrupted: set[tuple[TotalKey, int]] = set()
-        self._has_totals = any(one.core.policy.totals for one in log.entries.values())
+        of_policies = (one.core.policy for one in log.entries.values() if one.kind == kinds.POLICY)
+        self._has_totals = any(policy.totals for policy in of_policies)
         # The nodes with an ancestor that is not shown, or whose labels may not be the policy's.
         self._cut: set[Ref] = set()
 
@@ -118,13 +119,13 @@ class _LogTotals:
         header = node.header
         if any(ref in self._cut or ref not in self._evidence.nodes for ref in node.parents):
             self._cut.add(header.ref)
-        if header.core.kind == kinds.POLICY:
+        if header.kind == kinds.POLICY:
             is_next = self._has_every_policy(node, index)
             check_outline(node, self._in_force if is_next else None, self._findings)
             self._in_force = totals_in_force(header.core, header.ref.id)
-        elif header.core.kind == kinds.TOTAL:
+        elif header.kind == kinds.TOTAL:
             self._add_setting(node, index)
-        elif header.judged.HasField("decision"):
+        elif header.is_decided:
             self._add_decision(node, index)
 
     def sums(self) -> list[RunningSum]:
@@ -179,9 +180,9 @@ class _LogTotals:
 
     def _add_decision(self, node: Shown, index: int) -> None:
         header = node.header
-        core, is_refusal = header.judged, header.core.kind == kinds.REFUSAL
-        if not (self._has_totals or core.decision.tallies):
+        if not (self._has_totals or header.has_tallies):
             return
+        core, is_refusal = header.judged, header.kind == kinds.REFUSAL
         totals, claimed = self._totals_of(core.decision.policy), []
         if index >= self._reach.shown_below(self._log.partition) or self._resumed_at is not None:
             claimed.append("state")

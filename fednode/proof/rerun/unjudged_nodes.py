@@ -16,19 +16,19 @@ def check_subjects(evidence: ProvenFacts, findings: Findings) -> None:
     for node in evidence.nodes.values():
         check_time()
         parents = list(filter(None, map(evidence.header, node.parents)))
-        if not node.header.judged.HasField("decision"):
+        if not node.header.is_decided:
             _check_zone(node, parents, findings)
-        if node.header.core.kind in kinds.ABOUT_FIRST_PARENT:
+        if node.header.kind in kinds.ABOUT_FIRST_PARENT:
             _check_subject(node, parents, findings)
 
 
 def check_erasures(evidence: ProvenFacts, findings: Findings) -> None:
     """Also notes which closed fields are shown to be erased, and not merely withheld."""
     for ref, node in evidence.nodes.items():
-        core = node.header.core
-        subject = evidence.nodes.get(node.parents[0]) if core.kind == kinds.ERASURE else None
+        subject = evidence.nodes.get(node.parents[0]) if node.header.kind == kinds.ERASURE else None
         if subject is None:
             continue
+        core = node.header.core
         try:
             check_erasure(core, subject.header, subject.body())
         except InvalidInput as error:

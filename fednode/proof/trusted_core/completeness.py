@@ -7,17 +7,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from fednode.graph import kinds
-from fednode.graph.header import Header
 from fednode.graph.limits.meter import check_time
 from fednode.graph.validate import MAX_COUNT
 from fednode.proof.trusted_core.census_proofs import RunSummary
 from fednode.proof.trusted_core.continuity import generation_name
 from fednode.proof.trusted_core.evidence import Log, ProvenFacts, Section
 from fednode.proof.trusted_core.findings import Findings
+from fednode.proof.trusted_core.spool import SpooledHeader
 from fednode.tlog.merkle import leaf_hash, root_of
 
-# The known nodes of one lineage in one log, with their indexes, in the log's order.
-_Run = Sequence[tuple[int, Header]]
+# The known nodes of one lineage in one log, in the log's order.
+_Run = Sequence[SpooledHeader]
 
 
 class Completeness:
@@ -25,7 +25,7 @@ class Completeness:
 
     def __init__(self, evidence: ProvenFacts, findings: Findings) -> None:
         self.listed: dict[str, RunSummary] = {}
-        self.whole: dict[str, list[Header]] = {}
+        self.whole: dict[str, list[SpooledHeader]] = {}
         # Why each other run that is listed, or that is newer than its census, is not whole.
         self.lacking: dict[str, str] = {}
         # For each log that lost entries of an earlier one, the index at which it carried on.
@@ -55,7 +55,9 @@ class Completeness:
 
     def began_before_gap(self, log: Log, lineage: str) -> bool:
         """As far as the shown nodes of that run tell."""
-        return log in self.resumed_at and self._runs[log][lineage][0][0] < self.resumed_at[log]
+        if log not in self.resumed_at:
+            return False
+        return log.index_of[self._runs[log][lineage][0].ref.id] < self.resumed_at[log]
 
     def census_of(self, partition: str, lineage: str) -> Section | None:
         """The newest witnessed anchor that lists everything at or under the lineage."""
@@ -77,14 +79,14 @@ class Completeness:
     ) -> bool:
         """Returns whether every node that the census counts is shown."""
         count, root = listing.get(lineage, (0, b""))
-        split = bisect_left(run, section.heads[0].size - 1, key=lambda placed: placed[0])
-        before = [header for _, header in run[:split]]
-        after = [header for _, header in run[split:]]
+        index_of = section.log.index_of
+        split = bisect_left(run, section.heads[0].size - 1, key=lambda one: index_of[one.ref.id])
+        before, after = run[:split], run[split:]
         census = f"the census of {section.log.origin} at size {section.heads[0].size:,}"
-        if before and before[-1].core.seq >= count:
+        if before and before[-1].seq >= count:
             message = f"{census} leaves out a node of {lineage} that is in the log before it"
             self._findings.invalid("false-census", before[-1].ref, message)
-        elif after and after[0].core.seq < count:
+        elif after and after[0].seq < count:
             message = f"{census} already counts the seq of a later node of {lineage}"
             self._findings.invalid("false-census", after[0].ref, message)
         elif 0 < count == len(before) and root_of([leaf_hash(h.ref.id) for h in before]) != root:
@@ -98,12 +100,12 @@ class Completeness:
         if count:
             self.listed[lineage] = RunSummary(count, root)
         if len(shown) < count:
-            gap = next((n for n, h in enumerate(shown) if h.core.seq != n), len(shown))
+            gap = next((n for n, h in enumerate(shown) if h.seq != n), len(shown))
             self.lacking[lineage] = (
                 f"{lineage} has {count:,} nodes, and the bundle has {len(shown):,}; "
                 f"the first that it lacks is seq {gap:,}"
             )
-        elif any(header.core.kind != kinds.CENSUS for header in after):
+        elif any(header.kind != kinds.CENSUS for header in after):
             self.lacking[lineage] = f"{lineage} has nodes that are newer than its census proof"
         elif count:
             self.whole[lineage] = shown
@@ -144,7 +146,7 @@ def _resumptions(evidence: ProvenFacts) -> dict[Log, int]:
         starts = (
             index
             for index, header in log.entries.items()
-            if header.core.kind == kinds.RECOVERY and header.core.name in later
+            if header.kind == kinds.RECOVERY and header.core.name in later
         )
         if generation:
             resumed[log] = min(starts, default=MAX_COUNT)
@@ -156,13 +158,12 @@ def _age(section: Section) -> tuple[int, int]:
 
 
 def _runs_of(log: Log, findings: Findings) -> Mapping[str, _Run]:
-    runs: dict[str, list[tuple[int, Header]]] = {}
+    runs: dict[str, list[SpooledHeader]] = {}
     for index in sorted(log.entries):
         header = log.entries[index]
-        core = header.core
-        run = runs.setdefault(core.lineage, [])
-        if run and core.seq <= run[-1][1].core.seq:
-            message = f"in {core.lineage}, seq {core.seq:,} follows seq {run[-1][1].core.seq:,}"
+        run = runs.setdefault(header.lineage, [])
+        if run and header.seq <= run[-1].seq:
+            message = f"in {header.lineage}, seq {header.seq:,} follows seq {run[-1].seq:,}"
             findings.invalid("repeated-seq", header.ref, message)
-        run.append((index, header))
+        run.append(header)
     return runs

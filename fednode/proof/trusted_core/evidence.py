@@ -11,7 +11,7 @@ from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.proof.trusted_core.census_proofs import RunSummary
 from fednode.proof.trusted_core.findings import Fault
-from fednode.proof.trusted_core.spool import Span, Spool
+from fednode.proof.trusted_core.spool import Span, SpooledBodies, SpooledHeader, SpooledHeaders
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import EMPTY_ROOT
 from fednode.trust.heads import VerifiedHead
@@ -25,12 +25,10 @@ _NO_SUMS: Mapping[str, Decimal] = {}
 class Shown:
     """A node that the bundle holds as an entry."""
 
-    header: Header
-    parents: list[Ref]
+    header: SpooledHeader
+    parents: Sequence[Ref]
     index: int
-    spool: Spool
-    # Of its commitment, which a refusal shares with its retry.
-    openings: list[Span]
+    bodies: SpooledBodies
     # Where its owner showed it, if the node is in several generations.
     log: Log
     witnessed: bool = False
@@ -43,7 +41,7 @@ class Shown:
     sums: Mapping[str, Decimal] = field(default_factory=lambda: _NO_SUMS)
 
     def body(self) -> pb.Body | None:
-        return self.spool.united(self.openings) if self.openings else None
+        return self.bodies.united(self.header.commitment)
 
     def fields(self) -> Sequence[pb.Field]:
         body = self.body()
@@ -61,7 +59,7 @@ class Log:
     # By size: the heads' roots, and those that they are proven to extend.
     roots: dict[int, bytes] = field(default_factory=dict)
     # Each anchor's census is here too, although it need not be shown as a node.
-    entries: dict[int, Header] = field(default_factory=dict)
+    entries: dict[int, SpooledHeader] = field(default_factory=dict)
     index_of: dict[bytes, int] = field(default_factory=dict)
 
     def add_root(self, size: int, root: bytes) -> None:
@@ -74,7 +72,7 @@ class Log:
         if len(head.cosigned) > len(known.cosigned):
             self.heads[head.size] = head
 
-    def place(self, header: Header, index: int) -> None:
+    def place(self, header: SpooledHeader, index: int) -> None:
         ref = header.ref
         if self.entries.setdefault(index, header).ref != ref:
             raise Fault("fork", f"{self.origin} has two nodes at index {index:,}", ref)
@@ -87,7 +85,7 @@ class Section:
     log: Log
     # The section's own head, then the later heads that are proven to extend it.
     heads: list[VerifiedHead]
-    census: Header | None = None
+    census: SpooledHeader | None = None
     # For each lineage asked about, every run at or under it.
     listings: dict[str, dict[str, RunSummary]] = field(default_factory=dict)
     # The roots that its tree is proven to have had at earlier sizes.
@@ -117,8 +115,8 @@ class ProvenFacts:
         # By the digest that each opens.
         self.histories: dict[bytes, bundle.History] = {}
         self.logs_of: dict[str, list[Log]] = {}
-        self.spool = Spool()
-        self._openings: dict[bytes, list[Span]] = {}
+        self.spooled_headers = SpooledHeaders()
+        self.bodies = SpooledBodies()
 
     def log_of(self, head: VerifiedHead) -> Log:
         if head.origin not in self.logs:
@@ -130,17 +128,18 @@ class ProvenFacts:
         """The bundle also holds a later generation of it."""
         return any(other.generation > log.generation for other in self.logs_of[log.partition])
 
-    def show(self, header: Header, index: int, opening: Span | None, section: Section) -> None:
+    def show(
+        self, header: SpooledHeader, index: int, opening: Span | None, section: Section
+    ) -> None:
         node = self.nodes.get(header.ref)
         if node is None:
-            openings = self._openings.setdefault(header.core.body, [])
-            node = Shown(header, header.parents, index, self.spool, openings, section.log)
+            node = Shown(header, header.parent_refs, index, self.bodies, section.log)
             self.nodes[header.ref] = node
         place = section.census is not None, section.log.generation
         if place > (node.anchored, node.log.generation):
             node.anchored, node.log = place[0], section.log
         if opening is not None:
-            node.openings.append(opening)
+            self.bodies.open(header.commitment, opening)
             node.first_hand |= section.census is not None
         node.witnessed |= section.witnessed
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -57,8 +57,8 @@ def check_ancestry(
         if node is None:
             findings.gap("missing-node", ref, str(target))
             continue
-        core = node.header.core
-        if core.kind in _WITH_RESULT and node.outcome is None and core.lineage not in runs.whole:
+        kind, lineage = node.header.kind, node.header.lineage
+        if kind in _WITH_RESULT and node.outcome is None and lineage not in runs.whole:
             findings.gap("outcome", ref)
         pending += (parent for parent in node.parents if parent not in seen)
         seen.update(node.parents)
@@ -103,7 +103,7 @@ class Population:
                 detail = f"{top} holds the run {found[0]}"
                 self._findings.insufficient("not-absent", None, detail, self._owner(found[0]))
 
-    def require_whole(self, target: str) -> set[Ref]:
+    def require_whole(self, target: str) -> list[Ref]:
         """Returns the nodes of the runs that are whole."""
         lacking, whole = under(self._lacking, target), under(self._whole, target)
         # What a gap means for one run is said of its nodes.
@@ -117,7 +117,7 @@ class Population:
                 code, detail = "incomplete-run", f"nothing is left of {target} since a recovery"
             self._findings.insufficient(code, None, detail, self._owner(target))
         self._follow_delegations(whole)
-        return {header.ref for lineage in whole for header in self._runs.whole[lineage]}
+        return [header.ref for lineage in whole for header in self._runs.whole[lineage]]
 
     def _note_lacking(self, lineages: Sequence[str]) -> None:
         for lineage in lineages:
@@ -158,7 +158,7 @@ class Population:
         runs, seen, pending = self._runs, set(start), list(start)
         while pending:
             for header in runs.whole[pending.pop()]:
-                if header.core.kind != kinds.DELEGATION:
+                if header.kind != kinds.DELEGATION:
                     continue
                 work = delegated_lineage(header.core.delegation.to, header.ref.id)
                 if work in seen:
@@ -191,7 +191,7 @@ def relied_on(header: Header) -> Iterator[Ref]:
         yield header.under
 
 
-def note_selection(evidence: ProvenFacts, complete: set[Ref], findings: Findings) -> None:
+def note_selection(evidence: ProvenFacts, complete: Collection[Ref], findings: Findings) -> None:
     """What a disclosure brings along for the complete nodes is no selection of its own."""
     nodes = evidence.nodes
     rest = {ref: node for ref, node in nodes.items() if ref not in complete}
@@ -201,8 +201,8 @@ def note_selection(evidence: ProvenFacts, complete: set[Ref], findings: Findings
         ref
         for ref, node in nodes.items()
         if ref not in rest
-        or node.header.core.kind in (kinds.RECOVERY, kinds.CENSUS, kinds.TOTAL)
-        or (node.header.core.kind == kinds.OUTCOME and node.parents[0] in complete)
+        or node.header.kind in (kinds.RECOVERY, kinds.CENSUS, kinds.TOTAL)
+        or (node.header.kind == kinds.OUTCOME and node.parents[0] in complete)
     }
     pending = list(brought)
     while pending:
@@ -214,6 +214,6 @@ def note_selection(evidence: ProvenFacts, complete: set[Ref], findings: Findings
                 pending.append(ref)
     for ref, node in rest.items():
         # An erasure goes with its subject.
-        subject = node.parents[0] if node.header.core.kind == kinds.ERASURE else ref
+        subject = node.parents[0] if node.header.kind == kinds.ERASURE else ref
         if subject not in brought:
             findings.gap("selection", ref)

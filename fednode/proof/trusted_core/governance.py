@@ -63,15 +63,13 @@ class Governance:
         self._events: dict[bytes, Header] = {}
         if self._histories:
             self._match_events(findings)
-        whole = self._wholly_opened()
-        self.opened: dict[str, Header] = {}
+        # The digests of the histories that are wholly opened.
+        self.opened = self._wholly_opened()
         for ref, node in evidence.nodes.items():
-            digest = node.header.envelope.history
+            digest = node.header.history
             if not digest or digest in self._histories:
                 self._check_claim(node, findings)
-            if digest in whole:
-                self.opened[str(ref)] = node.header
-            elif digest in self._histories:
+            if digest in self._histories and digest not in self.opened:
                 findings.gap("partial-history", ref)
 
     def require(self, targets: Sequence[Ref], findings: Findings) -> set[Ref]:
@@ -85,7 +83,7 @@ class Governance:
         judged: set[bytes] = set()
         for header in headers:
             start = header.envelope.history
-            if str(header.ref) in self.opened or start in judged:
+            if start in self.opened or start in judged:
                 continue
             for digest in sorted(reachable([start], self._histories) - judged):
                 judged.add(digest)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from fednode.errors import InvalidInput
@@ -46,12 +46,12 @@ def check_links(evidence: ProvenFacts, governed: set[Ref], findings: Findings) -
             _check_envelope_covers(header, parents, findings)
             if ref not in governed:
                 findings.gap("cut-edge", ref)
-        if header.core.kind in kinds.ABOUT_FIRST_PARENT:
+        if header.kind in kinds.ABOUT_FIRST_PARENT:
             _attach(node, evidence, recorded, findings)
     return missing
 
 
-def check_witnesses(evidence: ProvenFacts, required: set[Ref], findings: Findings) -> None:
+def check_witnesses(evidence: ProvenFacts, required: Collection[Ref], findings: Findings) -> None:
     """`required` are the nodes that were asked for by name, which get no allowance."""
     for section in evidence.sections:
         partition = section.log.partition
@@ -113,7 +113,7 @@ def _check_envelope_covers(header: Header, parents: list[Header], findings: Find
 def _attach(
     node: Shown, evidence: ProvenFacts, recorded: set[tuple[str, Ref]], findings: Findings
 ) -> None:
-    kind, subject = node.header.core.kind, node.parents[0]
+    kind, subject = node.header.kind, node.parents[0]
     if kind in _ONE_A_SUBJECT and (kind, subject) in recorded:
         findings.invalid("recorded-twice", node.header.ref, f"{subject} has a second {kind}")
     recorded.add((kind, subject))

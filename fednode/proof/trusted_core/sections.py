@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import chain
 from typing import BinaryIO
@@ -35,7 +35,7 @@ from fednode.proof.trusted_core.evidence import ProvenFacts, Section
 from fednode.proof.trusted_core.findings import Fault, Findings
 from fednode.proof.trusted_core.framing import read_records
 from fednode.proof.trusted_core.governance import digest_of
-from fednode.proof.trusted_core.spool import Span
+from fednode.proof.trusted_core.spool import Span, SpooledHeader, SpooledHeaders
 from fednode.proof.trusted_core.sums import opened_sums
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import leaf_hash, verify_consistency
@@ -45,7 +45,7 @@ from fednode.trust.federation import Federation
 from fednode.trust.heads import VerifiedHead
 from fednode.trust.manifest import MAX_CHAIN_BYTES, MAX_VERSIONS
 from fednode.v1 import bundle_pb2 as pb
-from fednode.v1.node_pb2 import Body, Envelope, Field
+from fednode.v1.node_pb2 import Body, Field
 
 _FAILED = (BadProof, BadSignature, InvalidInput, Malformed)
 _NO_RECORD = pb.Record()
@@ -55,8 +55,13 @@ _MOST_MANIFESTS = 2 * MAX_VERSIONS
 _MOST_MANIFEST_BYTES = 2 * MAX_CHAIN_BYTES
 
 
-# A node's index in its log, its header, where its opened body is kept, and its opened sums.
-_Entry = tuple[int, Header, Span | None, dict[str, Decimal] | None]
+@dataclass
+class _Entries:
+    """By index in the log: each header, where its opened body is kept, and its opened sums."""
+
+    headers: dict[int, SpooledHeader] = field(default_factory=dict)
+    bodies: dict[int, Span] = field(default_factory=dict)
+    sums: dict[int, dict[str, Decimal]] = field(default_factory=dict)
 
 
 # A further check of a node's open fields. It can only raise.
@@ -189,13 +194,14 @@ class Reader:
 
     def _read_entries(
         self, head: pb.Head, checkpoint: Checkpoint
-    ) -> tuple[list[_Entry], Header | None]:
+    ) -> tuple[_Entries, SpooledHeader | None]:
         """The section's entries and its census, all proven to be in the checkpoint's tree."""
-        entries: list[_Entry] = []
-        leaves = _Leaves(checkpoint, self.federation, is_anchor=bool(head.census))
+        entries = _Entries()
+        spooled = self.evidence.spooled_headers
+        leaves = _Leaves(checkpoint, self.federation, spooled, is_anchor=bool(head.census))
         for page in self._pages(checkpoint.size):
             headers = [leaves.add(entry.index, entry.header) for entry in page]
-            entries += self._opened(page, headers, leaves)
+            self._open(page, headers, leaves, entries)
         anchor = leaves.add_census(head.census) if head.census else None
         if not self._next.HasField("inclusion"):
             raise Fault("inclusion", "a section has no inclusion proof")
@@ -221,9 +227,13 @@ class Reader:
                 room -= entry.ByteSize()
             yield page
 
-    def _opened(
-        self, page: Sequence[pb.Entry], headers: Sequence[Header | None], leaves: _Leaves
-    ) -> list[_Entry]:
+    def _open(
+        self,
+        page: Sequence[pb.Entry],
+        headers: Sequence[Header | None],
+        leaves: _Leaves,
+        into: _Entries,
+    ) -> None:
         """A header is None if it is of a newer format, which the inclusion proof will settle."""
         read = [
             (entry, header, entry.body if entry.HasField("body") else None)
@@ -233,16 +243,13 @@ class Reader:
         for _, header, body in read:
             if body is not None:
                 leaves.add_body(body, header, self._check_fields)
-        spool = self.evidence.spool
-        return [
-            (
-                entry.index,
-                header,
-                None if body is None else spool.add(body),
-                leaves.add_sums(entry.sums, header) if entry.sums else None,
-            )
-            for entry, header, body in read
-        ]
+        for entry, header, body in read:
+            index = entry.index
+            into.headers[index] = leaves.spooled(index, header)
+            if body is not None:
+                into.bodies[index] = self.evidence.bodies.add(body)
+            if entry.sums:
+                into.sums[index] = leaves.add_sums(entry.sums, header)
 
     def _vouched(
         self, note: bytes, extensions: Sequence[tuple[VerifiedHead, list[bytes]]] = ()
@@ -258,19 +265,19 @@ class Reader:
                 self.findings.untrusted("untrusted-head", str(error))
                 return None
 
-    def _add(self, section: Section, entries: list[_Entry]) -> None:
+    def _add(self, section: Section, entries: _Entries) -> None:
         log, head = section.log, section.heads[0]
         id_size = algorithm_named(self.federation.algorithm_of(log.partition) or "").size
         for known in section.heads:
             log.add_head(known)
         for size, root in section.prefixes.items():
             log.add_root(size, root)
-        for index, header, opening, sums in entries:
+        for index, header in entries.headers.items():
             check_time()
             self._check_place(header, index, head, id_size)
             log.place(header, index)
-            self.evidence.show(header, index, opening, section)
-            if sums:
+            self.evidence.show(header, index, entries.bodies.get(index), section)
+            if sums := entries.sums.get(index):
                 node = self.evidence.nodes[header.ref]
                 node.sums = {**node.sums, **sums}
             section.shown.append(header.ref)
@@ -281,16 +288,19 @@ class Reader:
                 self._check_owned(log.partition, lineage, section.census.ref)
         self.evidence.sections.append(section)
 
-    def _check_place(self, header: Header, index: int, head: VerifiedHead, id_size: int) -> None:
-        ref, core = header.ref, header.core
+    def _check_place(
+        self, header: SpooledHeader, index: int, head: VerifiedHead, id_size: int
+    ) -> None:
+        ref = header.ref
         if ref.partition != head.partition:
             raise Fault("not-owned", f"{head.origin} contains another partition's node", ref)
         if len(ref.id) != id_size:
             used = algorithm_of(ref.id).name
             raise Fault("algorithm", f"the manifest does not let {ref.partition} use {used}", ref)
-        self._check_owned(ref.partition, core.lineage, ref)
-        if core.kind == kinds.CENSUS and (
-            core.census.size != index or core.lineage != own_lineage(ref.partition, "census")
+        self._check_owned(ref.partition, header.lineage, ref)
+        if header.kind == kinds.CENSUS and (
+            header.core.census.size != index
+            or header.lineage != own_lineage(ref.partition, "census")
         ):
             raise Fault("census", "a census is not at the index or in the lineage of one", ref)
 
@@ -313,40 +323,46 @@ class Reader:
 class _Leaves:
     """The leaf hashes of one section, computed from its headers' bytes."""
 
-    def __init__(self, checkpoint: Checkpoint, federation: Federation, *, is_anchor: bool) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        federation: Federation,
+        spool: SpooledHeaders,
+        *,
+        is_anchor: bool,
+    ) -> None:
+        self._spool = spool
         self._checkpoint, self._is_anchor = checkpoint, is_anchor
         self._partition = checkpoint.origin.partition("/_log/")[0]
         self._algorithm = algorithm_named(federation.algorithm_of(self._partition) or "sha256")
-        self._hashes: dict[int, bytes] = {}
         self._headers: dict[int, Header | bytes] = {}
-        self._envelopes: dict[bytes, Envelope] = {}
         # An altered header can look newer, or as if its body were false. Only its proof can tell.
         self._newer: NewerFormat | None = None
         self._false_body: Fault | None = None
 
     def add(self, index: int, raw: bytes, *, is_census: bool = False) -> Header | None:
         try:
-            header = self._sharing_envelope(Header.parse(raw))
-            id = header.ref.id
+            header = Header.parse(raw)
         except NewerFormat as error:
             self._newer, header = error, None
-            id = self._algorithm.digest(hashing.NODE + raw)
         except Malformed as error:
             raise Fault("malformed", f"{entry_name(index, is_census)}: {error}") from None
-        leaf = leaf_hash(id)
-        if self._hashes.setdefault(index, leaf) != leaf:
+        if index in self._headers and self._id_of(self._headers[index]) != self._id_of(
+            header or raw
+        ):
             message = f"the anchor's census differs from entry {index:,}, the last under it"
             raise Fault("census", message)
         self._headers[index] = header or raw
         return header
 
-    def add_census(self, raw: bytes) -> Header | None:
-        return self.add(self._checkpoint.size - 1, raw, is_census=True)
+    def add_census(self, raw: bytes) -> SpooledHeader | None:
+        header = self.add(self._checkpoint.size - 1, raw, is_census=True)
+        return None if header is None else self._spool.add(header)
 
     def add_body(self, body: Body, header: Header, check_fields: FieldCheck) -> None:
         try:
             check_opening(body, header.core.body)
-            check_fields([field for field in body.fields[:] if not field.commitment])
+            check_fields([one for one in body.fields[:] if not one.commitment])
         except LimitExceeded:
             # This process is short of memory, which says nothing of the bundle.
             raise
@@ -360,22 +376,26 @@ class _Leaves:
             self._false_body = self._false_body or Fault("field", str(error), header.ref)
             return {}
 
-    def _sharing_envelope(self, header: Header) -> Header:
-        """A parsed message takes 1.5 kB, and runs of one shape have the same envelopes."""
-        own = header.envelope
-        shared = self._envelopes.setdefault(own.SerializeToString(), own)
-        return Header(header.raw, header.core, shared, header.ref)
+    def spooled(self, index: int, header: Header) -> SpooledHeader:
+        self._headers[index] = kept = self._spool.add(header)
+        return kept
+
+    def _id_of(self, header: Header | bytes) -> bytes:
+        if isinstance(header, Header):
+            return header.ref.id
+        return self._algorithm.digest(hashing.NODE + header)
 
     def check(self, proof: list[bytes]) -> None:
         tree = self._checkpoint
+        hashes = {index: leaf_hash(self._id_of(one)) for index, one in self._headers.items()}
         try:
-            verify_multi(self._hashes, tree.size, proof, tree.root)
+            verify_multi(hashes, tree.size, proof, tree.root)
         except _FAILED as error:
             section = FailedSection(
                 tree,
                 self._partition,
                 self._algorithm,
-                self._hashes,
+                hashes,
                 self._headers,
                 proof,
                 self._is_anchor,
@@ -383,6 +403,8 @@ class _Leaves:
             raise NotInLog(section, error) from None
         if waiting := self._false_body or self._newer:
             raise waiting
+        # Now, since a cycle in the proof's recursion would hold them until a collection.
+        hashes.clear()
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,12 @@ that it does import, in reading order.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 
 from fednode.errors import Untrusted
-from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.graph.times import SECOND, to_datetime
 from fednode.graph.validate import MAX_TIME
@@ -32,6 +31,7 @@ from fednode.proof.trusted_core.governance import Governance
 from fednode.proof.trusted_core.links import check_links, check_witnesses
 from fednode.proof.trusted_core.periods import Period, openings, periods_of
 from fednode.proof.trusted_core.sections import Reader
+from fednode.proof.trusted_core.spool import SpooledHeader
 from fednode.trust.federation import Federation, naming
 from fednode.trust.heads import VerifiedHead
 
@@ -44,12 +44,12 @@ class Judgement:
     runs: Completeness
     governance: Governance
     # The nodes of whole runs and of required ancestries, and those that were asked for by name.
-    complete: set[Ref]
-    required: set[Ref]
+    complete: Collection[Ref]
+    required: Collection[Ref]
     # Parents that the bundle lacks.
     missing: set[Ref] = field(default_factory=set)
     # The runs that are shown with every node.
-    whole: dict[str, list[Header]] = field(default_factory=dict)
+    whole: dict[str, list[SpooledHeader]] = field(default_factory=dict)
     # The lineages under which no run is left out, and those of them that have none.
     listed_under: list[str] = field(default_factory=list)
     absent: list[str] = field(default_factory=list)
@@ -83,14 +83,15 @@ def judge(reader: Reader, expected: Expected, since: Sequence[bytes] = ()) -> Ju
     governance = Governance(evidence, findings)
     runs = Completeness(evidence, findings)
     population = Population(reader.federation, runs, findings)
-    required = governance.require(expected.governance, findings)
-    complete = {header.ref for headers in runs.whole.values() for header in headers}
+    # As dicts, which take a third of a set's memory.
+    required = dict.fromkeys(governance.require(expected.governance, findings))
+    complete = dict.fromkeys(header.ref for headers in runs.whole.values() for header in headers)
     for target in expected.whole:
         if isinstance(target, Ref):
-            complete |= check_ancestry(target, evidence, runs, findings)
-            required.add(target)
+            complete |= dict.fromkeys(check_ancestry(target, evidence, runs, findings))
+            required[target] = None
         else:
-            required |= population.require_whole(target)
+            required |= dict.fromkeys(population.require_whole(target))
     complete |= required
     periods = periods_of(evidence, expected.bounds, population.answering(expected.runs), findings)
     if findings.verdict in (INVALID, UNTRUSTED):
@@ -161,9 +162,7 @@ def _note_governance(evidence: ProvenFacts, expected: Expected, findings: Findin
     governed = {ref for ref in expected.governance if ref in evidence.nodes}
     if evidence.histories:
         governed.update(
-            ref
-            for ref, node in evidence.nodes.items()
-            if node.header.envelope.history in evidence.histories
+            ref for ref, node in evidence.nodes.items() if node.header.history in evidence.histories
         )
     for ref in sorted(governed):
         findings.gap("governance", ref, owner="its owners")

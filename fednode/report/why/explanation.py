@@ -37,7 +37,7 @@ def explain_from_peer(peer: Peer, short: str) -> JsonObject:
 
 
 def explain_from_bundle(report: Report, short: str) -> JsonObject:
-    record = _Record(report.nodes, None)
+    record = _Record(list(report.nodes), None)
     ref = ShortRef.parse(short).only_match(node.header.ref for node in report.nodes)
     asked = record.nodes[str(ref)]
     node = record.get(asked.parents[0]) if asked.kind == kinds.OUTCOME else asked

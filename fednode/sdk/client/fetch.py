@@ -317,7 +317,7 @@ class Gathering:
         self._listed.update((grant.partition, lineage) for lineage in listed)
         runs: dict[str, list[Header]] = defaultdict(list)
         for ref, node in evidence.nodes.items():
-            self._parents[ref] = node.parents
+            self._parents[ref] = node.header.parents
             if ref.partition == grant.partition:
                 self._first_hand.add(ref)
                 runs[node.header.core.lineage].append(node.header)
