@@ -222,3 +222,13 @@ def test_nodes_read_as_a_list_does(world, long_run):
     assert nodes + plain[:1] == [*plain, plain[0]] and plain[:1] + nodes == [plain[0], *plain]
     copied = pickle.loads(pickle.dumps(nodes))
     assert [one.to_json() for one in copied] == [one.to_json() for one in plain]
+
+
+def test_sections_are_read_back_from_the_file_between_writes(world, long_run, monkeypatch):
+    path, _ = long_run
+    plain = verify(path, trust=world.federation).to_json()
+    with path.open("rb") as stream:
+        records = list(read_records(stream))
+    path.write_bytes(b"".join(encode(records * 2)))
+    monkeypatch.setattr("fednode.proof.trusted_core.spool._IN_MEMORY_BYTES", 1000)
+    assert verify(path, trust=world.federation).to_json() == plain

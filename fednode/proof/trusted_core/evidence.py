@@ -26,7 +26,6 @@ class Shown:
     """A node that the bundle holds as an entry."""
 
     header: SpooledHeader
-    parents: Sequence[Ref]
     index: int
     bodies: SpooledBodies
     # Where its owner showed it, if the node is in several generations.
@@ -39,6 +38,10 @@ class Shown:
     erased: frozenset[str] = frozenset()
     # By the name of its total, each sum that is opened.
     sums: Mapping[str, Decimal] = field(default_factory=lambda: _NO_SUMS)
+
+    @property
+    def parents(self) -> Sequence[Ref]:
+        return self.header.parent_refs
 
     def body(self) -> pb.Body | None:
         return self.bodies.united(self.header.commitment)
@@ -133,7 +136,7 @@ class ProvenFacts:
     ) -> None:
         node = self.nodes.get(header.ref)
         if node is None:
-            node = Shown(header, header.parent_refs, index, self.bodies, section.log)
+            node = Shown(header, index, self.bodies, section.log)
             self.nodes[header.ref] = node
         place = section.census is not None, section.log.generation
         if place > (node.anchored, node.log.generation):

@@ -347,9 +347,8 @@ class _Leaves:
             self._newer, header = error, None
         except Malformed as error:
             raise Fault("malformed", f"{entry_name(index, is_census)}: {error}") from None
-        if index in self._headers and self._id_of(self._headers[index]) != self._id_of(
-            header or raw
-        ):
+        known = self._headers.get(index)
+        if known is not None and self._id_of(known) != self._id_of(header or raw):
             message = f"the anchor's census differs from entry {index:,}, the last under it"
             raise Fault("census", message)
         self._headers[index] = header or raw

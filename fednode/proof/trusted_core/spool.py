@@ -5,12 +5,14 @@ They are copied to an unnamed file, so a change to the bundle cannot alter what 
 
 from __future__ import annotations
 
+import os
+import sys
 import tempfile
 import threading
 import weakref
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any
+from typing import IO, Any
 
 from fednode.errors import StorageFailure
 from fednode.graph.header import Header, split_header
@@ -32,32 +34,56 @@ _Parts = tuple[bytes, pb.Core, pb.Envelope]
 
 
 class _Spool:
+    """Written by one thread. After that, any thread or forked process may read."""
+
     def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115 - nodes outlive any block
-        self._size = 0
-        self._is_at_end = True
-        self._lock = threading.Lock()
-        weakref.finalize(self, self._file.close)
+        self._file: IO[bytes] | None = None
+        self._written = 0
+        # What follows the file's bytes. A small bundle needs no file.
+        self._tail = bytearray()
 
     def add(self, data: bytes) -> Span:
-        """Only while no other thread reads."""
-        try:
-            if not self._is_at_end:
-                self._file.seek(self._size)
-            self._file.write(data)
-        except OSError as error:
-            raise _failure(error) from error
-        start, self._size, self._is_at_end = self._size, self._size + len(data), True
+        start = self._written + len(self._tail)
+        if len(self._tail) + len(data) <= _IN_MEMORY_BYTES:
+            self._tail += data
+        else:
+            self._write(data)
         return start << _LENGTH_BITS | len(data)
 
     def read(self, span: Span) -> bytes:
+        start, length = span >> _LENGTH_BITS, span % 2**_LENGTH_BITS
+        if self._file is None or start >= self._written:
+            start -= self._written
+            return bytes(self._tail[start : start + length])
         try:
-            with self._lock:
-                self._is_at_end = False
-                self._file.seek(span >> _LENGTH_BITS)
-                return self._file.read(span % 2**_LENGTH_BITS)
+            return _read_at(self._file.fileno(), length, start)
         except OSError as error:
             raise _failure(error) from error
+
+    def _write(self, data: bytes) -> None:
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115 - nodes outlive any block
+                weakref.finalize(self, self._file.close)
+            self._file.seek(0, os.SEEK_END)
+            self._file.writelines((self._tail, data))
+            self._file.flush()
+        except OSError as error:
+            raise _failure(error) from error
+        self._written += len(self._tail) + len(data)
+        self._tail.clear()
+
+
+if sys.platform == "win32":
+    _SEEKING = threading.Lock()
+
+    def _read_at(file: int, length: int, start: int) -> bytes:
+        with _SEEKING:
+            os.lseek(file, start, os.SEEK_SET)
+            return os.read(file, length)
+else:
+    # Forked processes share the file's position, which this does not use.
+    _read_at = os.pread
 
 
 class SpooledBodies:
@@ -177,6 +203,6 @@ class SpooledHeader(Header):
 
 def _failure(error: OSError) -> StorageFailure:
     return StorageFailure(
-        f"cannot keep the bundle's fields in a temporary file: {error.strerror}",
+        f"cannot keep the bundle's nodes in a temporary file: {error.strerror}",
         remedy="Free some space, or set TMPDIR to a folder with room for the bundle.",
     )
