@@ -126,10 +126,14 @@ def streaming(bench: Bench) -> list[Fact]:
 
 def verifier_memory(bench: Bench) -> list[Fact]:
     store = bench.small
-    done = in_new_process(probes.verify, bench.bundle, store.peers.manifest, FILLED, store.nodes)
+    work = bench.bundle, store.peers.manifest, FILLED, store.nodes
+    done = in_new_process(probes.verify_memory, *work)
     each = (done["peak"] - _verifying_peak(bench, 1, NODE_BYTES)) / store.nodes
     title = f"Peak memory of verifying {store.nodes:,} nodes, beyond that for one"
-    return [Fact(title, f"{each:,.0f} bytes a node", "under 1 kB", each < 1000)]
+    figure = f"{each:,.0f} bytes a node"
+    if done["worker"]:
+        figure += f", and {done['worker'] / MB:.0f} MB for each further core"
+    return [Fact(title, figure, "under 1 kB", each < 1000)]
 
 
 def _verifying_peak(bench: Bench, nodes: int, node_bytes: int) -> int:
@@ -137,7 +141,8 @@ def _verifying_peak(bench: Bench, nodes: int, node_bytes: int) -> int:
         store, bundle = make_store(folder, nodes, node_bytes), folder / "all.fedproof"
         store.disclose(bundle)
         check("the bundle holds the bodies", bundle.stat().st_size > nodes * node_bytes, True)
-        return in_new_process(probes.verify, bundle, store.peers.manifest, FILLED, nodes)["peak"]
+        done = in_new_process(probes.verify, bundle, store.peers.manifest, FILLED, nodes)
+    return int(done["peak"])
 
 
 def imports(bench: Bench) -> list[Fact]:

@@ -10,7 +10,10 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from random import Random
@@ -46,6 +49,28 @@ def verify(bundle: str, trust: str, lineage: str, nodes: int) -> dict[str, float
     peak = peak_bytes()
     _check_report(report, nodes)
     return {"seconds": seconds, "peak": peak}
+
+
+def verify_memory(bundle: str, trust: str, lineage: str, nodes: int) -> dict[str, int]:
+    """This process's peak, and the highest of any of its workers."""
+    children, done, most = Path(f"/proc/self/task/{os.getpid()}/children"), threading.Event(), [0]
+
+    def watch() -> None:
+        while not done.wait(0.1):
+            for child in children.read_text().split():
+                # It may have ended, or not yet have left its parent's memory.
+                with suppress(OSError, IndexError):
+                    if b"fednode.proof.worker" in Path(f"/proc/{child}/cmdline").read_bytes():
+                        most.append(peak_bytes(child))
+
+    with ThreadPoolExecutor(1) as pool:
+        watching = pool.submit(watch)
+        try:
+            peak = verify(bundle, trust, lineage, nodes)["peak"]
+        finally:
+            done.set()
+    watching.result()
+    return {"peak": int(peak), "worker": max(most)}
 
 
 def fetch(grant: str, trust: str, lineage: str, nodes: int, out: str) -> float:

@@ -23,8 +23,8 @@ Limit = Annotated[
     typer.Option(
         "--limit",
         metavar="NAME=N",
-        help="Raise a limit on what reading a bundle may cost: memory, bytes, values, seconds or "
-        "wait, as in memory=4G. Repeatable.",
+        help="Raise a limit on what reading a bundle may cost: memory, bytes, values, seconds, "
+        "wait or cores, as in memory=4G. Repeatable.",
     ),
 ]
 
@@ -58,25 +58,19 @@ def confined(command: Callable[..., None]) -> Callable[..., None]:
 
 def _watch(allowance: Allowance, done: threading.Event) -> None:
     """An engine cannot be interrupted, but lets other threads run. So this ends the process."""
-    limits, started, least = allowance.limits, time.process_time(), _peak_bytes()
+    from fednode.graph.limits.machine_memory import peak_bytes
+
+    limits, started, least = allowance.limits, time.process_time(), peak_bytes()
     room = _BYTES_A_VALUE * max(limits.values, type(limits).values)
     while not done.wait(_POLL_SECONDS):
         limits = allowance.earned
-        if time.process_time() - started > allowance.seconds + _GRACE_SECONDS:
+        spent = time.process_time() - started + allowance.spent_elsewhere
+        if spent > allowance.seconds + _GRACE_SECONDS:
             error = allowance.out_of_time()
-        elif _peak_bytes() - least > limits.memory + room:
+        elif peak_bytes() - least > limits.memory + room:
             error = limits.passed("memory", "the bundle's rules or fields need more memory")
         else:
             continue
         complain(error)
         sys.stderr.flush()
         os._exit(EXIT_FAILED)
-
-
-def _peak_bytes() -> int:
-    try:
-        import resource
-    except ImportError:
-        return 0
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024

@@ -10,7 +10,13 @@ from typing import BinaryIO
 
 from fednode.errors import LimitExceeded, Malformed
 from fednode.graph.limits.allowance import Allowance
-from fednode.proof.trusted_core.framing import MAGIC, MAX_RECORD_BYTES, read_records
+from fednode.proof.trusted_core.framing import (
+    MAGIC,
+    MAX_RECORD_BYTES,
+    most_held,
+    read_length,
+    read_records,
+)
 from fednode.v1 import bundle_pb2 as pb
 
 # A smaller file is judged about as soon as it could be weighed.
@@ -32,11 +38,25 @@ def weigh(file: BinaryIO, allowance: Allowance) -> None:
     if size < _WORTH_WEIGHING_BYTES or not file.seekable():
         return
     start = file.tell()
+    surely_fits = size <= allowance.limits.bytes and _fits_by_lengths(file, size, allowance)
+    file.seek(start)
+    if surely_fits:
+        return
     with suppress(Malformed):
         for _ in read_records(file, allowance):
             allowance.check_size(size)
     file.seek(start)
     allowance.start_over()
+
+
+def _fits_by_lengths(file: BinaryIO, size: int, allowance: Allowance) -> bool:
+    """Several times quicker than parsing the records."""
+    at, most = file.seek(len(MAGIC), os.SEEK_CUR), 0
+    with suppress(Malformed):
+        while at < size and allowance.has_room(most):
+            length = read_length(file)
+            at, most = file.seek(length, os.SEEK_CUR), most + most_held(length)
+    return allowance.has_room(most)
 
 
 def merged(parts: Sequence[BinaryIO]) -> Iterator[pb.Record]:

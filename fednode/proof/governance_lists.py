@@ -28,7 +28,7 @@ class GovernanceLists(Mapping[str, list[str]]):
 
     def _headers(self) -> Iterator[SpooledHeader]:
         headers = (node.header for node in self._evidence.nodes.values())
-        return (header for header in headers if header.history in self._digests)
+        return (header for header in headers if header.traits.history in self._digests)
 
     def __getitem__(self, ref: str) -> list[str]:
         header = self._opened[ref]
@@ -46,15 +46,15 @@ class GovernanceLists(Mapping[str, list[str]]):
         """What was asked about or, with no question, each node that no other's list covers."""
         if expected:
             return [ref for ref in dict.fromkeys(map(str, expected)) if ref in self._opened]
-        opened = {str(one.ref): one for one in self._headers() if one.history}
+        opened = {str(one.ref): one for one in self._headers() if one.traits.history}
         covered: set[bytes] = set()
         for header in opened.values():
-            digest = header.history
+            digest = header.traits.history
             is_event = is_governance_event(header.core)
             covered.update(self._histories[digest].inherited if is_event else [digest])
         covered = reachable(covered, self._histories)
         return [
             ref
             for ref, one in opened.items()
-            if not (is_governance_event(one.core) and one.history in covered)
+            if not (is_governance_event(one.core) and one.traits.history in covered)
         ]

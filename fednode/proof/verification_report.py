@@ -24,6 +24,19 @@ from fednode.v1 import node_pb2 as pb
 EXIT_CODES = {VERIFIED: 0, INVALID: 1, INSUFFICIENT: 3, UNTRUSTED: 4}
 
 
+class _SpeltOnUse:
+    """A field that may be given refs, and gives their text. One finding can name every node."""
+
+    def __get__(self, finding: Finding | None, _: object = None) -> tuple[str, ...]:
+        held = () if finding is None else vars(finding)["refs"]
+        if not isinstance(held, tuple):
+            held = vars(finding)["refs"] = tuple(map(str, dict.fromkeys(held)))
+        return held
+
+    def __set__(self, finding: Finding, refs: tuple[str, ...] | list[Ref]) -> None:
+        vars(finding)["refs"] = refs
+
+
 @dataclass(frozen=True)
 class Finding:
     code: str
@@ -31,7 +44,7 @@ class Finding:
     ref: str | None
     message: str
     # Every node that it applies to.
-    refs: tuple[str, ...] = ()
+    refs: _SpeltOnUse = _SpeltOnUse()
     # The file itself was altered, as opposed to a signer having lied.
     is_damage: bool = False
 

@@ -42,6 +42,7 @@ from fednode.proof.trusted_core.spool import SpooledHeader
 from fednode.proof.trusted_core.verdict import Judgement, judge
 from fednode.proof.verification_report import Report, ShownNodes
 from fednode.proof.wording import in_words
+from fednode.proof.workers import Workers
 from fednode.trust.federation import Federation
 from fednode.trust.heads import VerifiedHead
 
@@ -109,7 +110,8 @@ def verify_stream(
 
 
 def read_bundle(stream: BinaryIO, federation: Federation) -> BundleReading:
-    reader = Reader(stream, federation, check_in_pieces, convict)
+    with Workers() as workers:
+        reader = Reader(stream, federation, check_in_pieces, convict, workers.spread)
     located = None
     if isinstance(reader.fault, NotInLog):
         earlier = (node.header for node in reader.evidence.nodes.values())
@@ -144,7 +146,8 @@ class BundleReading:
         check_subjects(evidence, added)
         check_erasures(evidence, added)
         standing = Standing(evidence, core.complete, core.required)
-        decisions = check_decisions(evidence, core.runs, standing, added)
+        with Workers() as workers:
+            decisions = check_decisions(evidence, core.runs, standing, added, workers.spread)
         timestamps = check_timestamps(evidence, roots, added)
         verdict = worst(core.verdict, added.verdict)
 
@@ -226,21 +229,19 @@ def _unasked(deciders: Iterable[str], tops: Collection[str], expected: Expected)
 
 def _parents_first(evidence: ProvenFacts) -> list[Shown]:
     """In the bundle's order, except that a node waits for its parents."""
-    listed: dict[Ref, Shown] = {}
+    listed: list[Shown] = []
     pending = list(reversed(evidence.nodes.values()))
     while pending:
         node = pending.pop()
-        header = node.header
-        if header.ref in listed:
+        if node.is_listed:
             continue
-        waiting = [
-            evidence.nodes[p] for p in node.parents if p not in listed and p in evidence.nodes
-        ]
-        if waiting:
-            pending += (node, *reversed(waiting))
+        parents = map(evidence.nodes.get, reversed(node.parents))
+        if waiting := [parent for parent in parents if parent and not parent.is_listed]:
+            pending += (node, *waiting)
         else:
-            listed[header.ref] = node
-    return list(listed.values())
+            node.is_listed = True
+            listed.append(node)
+    return listed
 
 
 def _in_order(heads: Iterable[VerifiedHead]) -> list[VerifiedHead]:

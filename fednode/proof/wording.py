@@ -277,5 +277,4 @@ def _sentences(noted: Noted, words: str) -> str:
 
 
 def _finding(code: str, message: str, refs: list[Ref], is_damage: bool = False) -> Finding:
-    names = tuple(map(str, dict.fromkeys(refs)))
-    return Finding(code, names[0] if names else None, message, names, is_damage)
+    return Finding(code, str(refs[0]) if refs else None, message, refs, is_damage)

@@ -192,7 +192,6 @@ def test_no_changed_byte_adds_to_what_is_proven(world, small, monkeypatch):
 
 @pytest.fixture
 def long_run(world, tmp_path):
-    """Longer than the verifier keeps parsed."""
     bank = Owner(world, "bank.example")
     made = [bank.step(f"load-{number}", fields={"n": number}) for number in range(600)]
     bank.anchor()
@@ -200,7 +199,8 @@ def long_run(world, tmp_path):
     return path, made
 
 
-def test_nodes_are_read_back_from_the_verifiers_own_copy(world, long_run):
+def test_nodes_are_read_back_from_the_verifiers_own_copy(world, long_run, monkeypatch):
+    monkeypatch.setattr("fednode.proof.trusted_core.spool._PARSED_HEADERS", 64)
     path, made = long_run
     report = verify(path, trust=world.federation)
     path.write_bytes(b"changed")

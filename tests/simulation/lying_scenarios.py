@@ -1,12 +1,12 @@
 """Each way to admit a step against the policy. Each returns that step."""
 
-from dataclasses import replace
 from functools import partial
 
 from fednode.admission.case import PREDICATE_FIELD
 from fednode.admission.policy import EMPTY_POLICY
 from fednode.admission.state import BINDING, CLOSED, HOLDER, REVOCATION, STATE
 from fednode.graph import kinds
+from fednode.graph.header import Header
 from fednode.structure.topology.topology import topology_digest
 from fednode.v1 import node_pb2 as pb
 from tests.simulation import lying_rules as r
@@ -83,7 +83,7 @@ def a_dropped_label(bank, lineage):
     bank.rule_by(r.CLEAN)
     page = bank.step("browse", labels=["tainted"], lineage=lineage)
     unlabelled = pb.Envelope(zones=page.envelope.zones, partitions=page.envelope.partitions)
-    step = wire(bank, [replace(page, envelope=unlabelled)], lineage=RUN)
+    step = wire(bank, [Header(page.raw, page.core, unlabelled, page.ref)], lineage=RUN)
     bank.headers[page.ref] = page
     return step
 

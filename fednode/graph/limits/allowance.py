@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, fields, replace
 from fednode.errors import InvalidInput, LimitExceeded
 from fednode.files import memory_error
 from fednode.graph.limits.json_values import MAX_JSON_VALUES, count_values
-from fednode.graph.limits.machine_memory import spare_memory
+from fednode.graph.limits.machine_memory import spare_memory, usable_cores
 from fednode.graph.limits.meter import METER
 
 # By a limit's name, a number, or text such as "2G".
@@ -41,6 +41,8 @@ class Limits:
     seconds: int = 30
     # The seconds that `fetch` waits for one owner, besides what its answers earn.
     wait: int = 300
+    # How many processes may check a large bundle at once.
+    cores: int = field(default_factory=usable_cores)
 
     @classmethod
     def of(cls, raised: Raised) -> Limits:
@@ -86,6 +88,7 @@ class Allowance:
         self._earned_before = 0.0
         self._started = time.thread_time()
         self._next_check = 0.0
+        self.spent_elsewhere = 0.0
 
     @property
     def seconds(self) -> float:
@@ -111,6 +114,15 @@ class Allowance:
         self._bytes += size
         self.check_size(self._bytes)
 
+    def has_room(self, memory: int) -> bool:
+        return self._memory + memory <= self.limits.memory
+
+    def spend(self, seconds: float) -> None:
+        """Processor time that another process took."""
+        self.spent_elsewhere += seconds
+        self._next_check -= seconds
+        self.check_time()
+
     def check_size(self, size: int) -> None:
         if size > self.limits.bytes:
             raise Spent(self.limits.passed("bytes", "the bundle is larger"))
@@ -124,7 +136,7 @@ class Allowance:
     def check_time(self) -> None:
         # The wall clock is the cheaper, and a thread's time cannot outrun it.
         if (now := time.monotonic()) >= self._next_check:
-            left = self.seconds - (time.thread_time() - self._started)
+            left = self.seconds - self.spent_elsewhere - (time.thread_time() - self._started)
             if left < 0:
                 raise Spent(self.out_of_time())
             self._next_check = now + left

@@ -1,8 +1,9 @@
-"""How much memory this process can take without harm to itself or to the machine."""
+"""The memory and cores that this process can take without harm to itself or to the machine."""
 
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -18,6 +19,26 @@ def spare_memory() -> int:
     """Half of the machine's, which others share, or three quarters of a cap. In whole MiB."""
     shares = [_physical() // 2, *(cap * 3 // 4 for cap in (*_cgroup_caps(), *_process_caps()))]
     return max(min(shares) >> 20, 1) << 20
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def peak_bytes() -> int:
+    try:
+        import resource
+    except ImportError:
+        return 0
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def resident_bytes() -> int:
+    """On Linux, a process's peak starts from its parent's."""
+    if sys.platform != "linux":
+        return peak_bytes()
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def _physical() -> int:

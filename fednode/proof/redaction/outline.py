@@ -98,7 +98,7 @@ class Outline:
         if entry.HasField("body"):
             check_opening(entry.body, header.core.body)
             if self.spool is not None:
-                self.spool.open(header.core.body, self.spool.add(entry.body))
+                self.spool.open(header.core.body, self.spool.add(entry.body.SerializeToString()))
         if entry.sums:
             opened_sums(entry.sums, header)
             self.sums.setdefault(header.ref, {}).update((one.name, one) for one in entry.sums)

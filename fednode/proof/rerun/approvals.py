@@ -35,14 +35,17 @@ class AnswersSoFar:
         # The index and time of each node that no later one has caught up with. The times fall.
         self._peaks: list[tuple[int, int]] = []
 
-    def add(self, header: Header) -> None:
+    def add(self, header: Header, approvals: list[Header]) -> None:
+        """`approvals` are those of its shown parents that are approvals."""
         core = header.core
         if core.kind in (kinds.APPROVAL, kinds.DENIAL):
             self._add_answer(header, header.parents[0])
-        elif core.HasField("decision"):
-            parents = filter(None, map(self._inputs.header, header.parents))
-            if retry := retry_by(core, parents, self._inputs.header):
-                self._add_retry(header, retry)
+        elif (
+            approvals
+            and core.HasField("decision")
+            and (retry := retry_by(core, approvals, self._inputs.header))
+        ):
+            self._add_retry(header, retry)
         while self._peaks and self._peaks[-1][1] <= core.time:
             self._peaks.pop()
         self._peaks.append((self._log.index_of[header.ref.id], core.time))

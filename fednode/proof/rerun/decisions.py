@@ -6,14 +6,13 @@ A shown node can prove a citation stale. Only a whole run can prove it current.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 
 from fednode.admission.case import PREDICATE_FIELD
 from fednode.admission.missing_inputs import Lack, Needs
 from fednode.admission.policy_fields import PolicyFields
-from fednode.admission.replay import DIFFERS, SAME, PolicyCache, Replay, lacked_input, replay
+from fednode.admission.replay import DIFFERS, SAME, PolicyCache, Replay, lacked_input
 from fednode.admission.state import (
     BINDING,
     CLOSED,
@@ -32,16 +31,17 @@ from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
 from fednode.proof.rerun.approvals import AnswersSoFar
 from fednode.proof.rerun.bundle_inputs import BundleInputs
+from fednode.proof.rerun.replays import replayed
 from fednode.proof.rerun.standing import Standing
 from fednode.proof.rerun.totals import AddedUp, check_totals
 from fednode.proof.trusted_core.completeness import Completeness
 from fednode.proof.trusted_core.evidence import Log, ProvenFacts, Shown
 from fednode.proof.trusted_core.findings import Findings
+from fednode.proof.trusted_core.pages import Spread
 from fednode.v1 import node_pb2 as pb
 
 _Cites = dict[tuple[str, str], bytes]
 
-_PAGE_NODES = 64
 _GAP_FOR = {
     Needs.VALUE: "decision",
     Needs.PARENT: "decision",
@@ -66,7 +66,11 @@ class Decisions:
 
 
 def check_decisions(
-    evidence: ProvenFacts, runs: Completeness, standing: Standing, findings: Findings
+    evidence: ProvenFacts,
+    runs: Completeness,
+    standing: Standing,
+    findings: Findings,
+    spread: Spread,
 ) -> Decisions:
     inputs = BundleInputs(evidence)
     policies: PolicyCache = {}
@@ -75,12 +79,17 @@ def check_decisions(
         past = _Past(log, evidence, runs, standing, findings)
         answers = AnswersSoFar(log, inputs, policies, findings)
         refs = (log.entries[index].ref for index in sorted(log.entries))
-        nodes = [evidence.nodes[ref] for ref in refs if ref in evidence.nodes]
-        for node, again in _replayed(nodes, inputs, policies):
+        nodes = filter(None, map(evidence.nodes.get, refs))
+        for node, again in replayed(nodes, evidence, inputs, policies, spread):
             header = node.header
-            past.check(node, again)
-            past.note_unproven(node, decisions.totals.doubts.get(header.ref, []))
-            answers.add(header)
+            parents = filter(None, map(evidence.nodes.get, header.parent_refs))
+            approvals: list[Header] = [
+                one.header for one in parents if one.header.kind == kinds.APPROVAL
+            ]
+            past.check(node, again, approvals)
+            if header.ref in decisions.totals.doubts:
+                past.note_unproven(node, decisions.totals.doubts[header.ref])
+            answers.add(header, approvals)
             if header.kind == kinds.POLICY:
                 _check_source(node, findings)
             if again is not None and node.log is log:
@@ -89,20 +98,8 @@ def check_decisions(
                     decisions.same.append(header.ref)
                 cited = decisions.policies.setdefault(log.partition, {})
                 if header.ref not in standing.background:
-                    cited[header.judged.decision.policy] = None
+                    cited[header.policy or b""] = None
     return decisions
-
-
-def _replayed(
-    nodes: Sequence[Shown], inputs: BundleInputs, policies: PolicyCache
-) -> Iterator[tuple[Shown, Replay | None]]:
-    """A page at a time, which runs faster than one by one, and whose headers stay parsed."""
-    for start in range(0, len(nodes), _PAGE_NODES):
-        page = nodes[start : start + _PAGE_NODES]
-        again = [
-            replay(one.header, inputs, policies) if one.header.is_decided else None for one in page
-        ]
-        yield from zip(page, again, strict=True)
 
 
 def _check_source(policy: Shown, findings: Findings) -> None:
@@ -156,20 +153,21 @@ class _Past:
         self._current = Current()
         self._delegations: Counter[Ref] = Counter()
 
-    def check(self, node: Shown, again: Replay | None) -> None:
-        """`again` is given for a node that was decided."""
+    def check(self, node: Shown, again: Replay | None, approvals: list[Header]) -> None:
+        """`again` is given for a node that was decided. `approvals` are among its parents."""
         header = node.header
         check_time()
         index = self._log.index_of[header.ref.id]
         self._check_parents_exist(node, index)
         if again is not None:
             self._report(node, again)
-            self._check_decision(node, index, again)
+            self._check_decision(node, index, again, bool(approvals))
         elif header.core.observed:
             self._check_observed(node)
         if self._log in self._runs.resumed_at and header.core.kind not in kinds.OWN_EVENTS:
             self._check_recovery(node)
-        self._current.add(header, node.parents, self._evidence.header)
+        # Of its parents, only an approval bears on what a node makes current.
+        self._current.add(header, [one.ref for one in approvals], self._evidence.header)
 
     def note_unproven(self, node: Shown, doubts: list[str]) -> None:
         for doubt in doubts:
@@ -259,7 +257,7 @@ class _Past:
         ):
             self._findings.invalid("observed", ref, "a closed or bound run has an observed node")
 
-    def _check_decision(self, node: Shown, index: int, again: Replay) -> None:
+    def _check_decision(self, node: Shown, index: int, again: Replay, has_approval: bool) -> None:
         header = node.header
         core, ref = header.judged, header.ref
         kind, lineage, is_refusal = core.kind, core.lineage, header.kind == kinds.REFUSAL
@@ -282,7 +280,9 @@ class _Past:
             self._findings.invalid("closed", ref, f"a step was admitted after {lineage} ended")
         if kind != kinds.APPROVAL:
             self._check_holder(core, ref)
-            self._check_approvals(node)
+            # Another retry, or a denial, may lie in what is not shown.
+            if has_approval and lineage not in self._runs.whole:
+                self._gap(node, "approval-currency")
         if kind == kinds.DELEGATION:
             self._check_siblings(node, index)
         if lineage not in self._runs.whole:
@@ -327,13 +327,6 @@ class _Past:
             holder = self._evidence.nodes[Ref(ref.partition, id)]
             if holder.header.core.actor != core.actor:
                 self._findings.invalid("holder", ref, "two actors worked under one delegation")
-
-    def _check_approvals(self, node: Shown) -> None:
-        """Another retry, or a denial, may lie in what is not shown."""
-        parents = filter(None, map(self._evidence.header, node.parents))
-        has_approval = any(parent.core.kind == kinds.APPROVAL for parent in parents)
-        if has_approval and node.header.core.lineage not in self._runs.whole:
-            self._gap(node, "approval-currency")
 
     def _check_siblings(self, node: Shown, index: int) -> None:
         ref, lineage = node.header.ref, node.header.core.lineage

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from fednode.graph import kinds
 from fednode.graph.header import Header
@@ -11,7 +11,7 @@ from fednode.proof.trusted_core.evidence import ProvenFacts
 from fednode.proof.trusted_core.expectations import relied_on
 
 
-def background_of(nodes: Mapping[Ref, Header], complete: Collection[Ref]) -> set[Ref]:
+def background_of(nodes: Mapping[Ref, Header], complete: Container[Ref]) -> set[Ref]:
     """Those that are here because another node rests on them. Owing their past has no end."""
     rest = {ref for ref in nodes if ref not in complete}
     if not rest:
@@ -29,16 +29,29 @@ def background_of(nodes: Mapping[Ref, Header], complete: Collection[Ref]) -> set
     return found
 
 
+class _Headers(Mapping[Ref, Header]):
+    def __init__(self, evidence: ProvenFacts) -> None:
+        self._nodes = evidence.nodes
+
+    def __getitem__(self, ref: Ref) -> Header:
+        return self._nodes[ref].header
+
+    def __iter__(self) -> Iterator[Ref]:
+        return iter(self._nodes)
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+
 class Standing:
     """`complete` are the nodes of whole runs and expected ancestries. `named` were asked for."""
 
     def __init__(
-        self, evidence: ProvenFacts, complete: Collection[Ref], named: Collection[Ref]
+        self, evidence: ProvenFacts, complete: Container[Ref], named: Container[Ref]
     ) -> None:
         self.complete = complete
         self._named = named
-        headers = {ref: node.header for ref, node in evidence.nodes.items()}
-        self.background = background_of(headers, complete)
+        self.background = background_of(_Headers(evidence), complete)
         # Another partition's copy, which comes with nothing of its owner's inside.
         self.copies = {
             ref

@@ -125,7 +125,7 @@ class _LogTotals:
             self._in_force = totals_in_force(header.core, header.ref.id)
         elif header.kind == kinds.TOTAL:
             self._add_setting(node, index)
-        elif header.is_decided:
+        elif header.policy is not None:
             self._add_decision(node, index)
 
     def sums(self) -> list[RunningSum]:
@@ -180,7 +180,7 @@ class _LogTotals:
 
     def _add_decision(self, node: Shown, index: int) -> None:
         header = node.header
-        if not (self._has_totals or header.has_tallies):
+        if not (self._has_totals or header.traits.has_tallies):
             return
         core, is_refusal = header.judged, header.kind == kinds.REFUSAL
         totals, claimed = self._totals_of(core.decision.policy), []

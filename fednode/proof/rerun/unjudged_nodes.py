@@ -15,8 +15,10 @@ from fednode.proof.trusted_core.findings import Findings
 def check_subjects(evidence: ProvenFacts, findings: Findings) -> None:
     for node in evidence.nodes.values():
         check_time()
+        if node.header.policy is not None and node.header.kind not in kinds.ABOUT_FIRST_PARENT:
+            continue
         parents = list(filter(None, map(evidence.header, node.parents)))
-        if not node.header.is_decided:
+        if node.header.policy is None:
             _check_zone(node, parents, findings)
         if node.header.kind in kinds.ABOUT_FIRST_PARENT:
             _check_subject(node, parents, findings)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from fednode.graph import kinds
 from fednode.graph.limits.meter import check_time
+from fednode.graph.refs import Ref
 from fednode.graph.validate import MAX_COUNT
 from fednode.proof.trusted_core.census_proofs import RunSummary
 from fednode.proof.trusted_core.continuity import generation_name
@@ -110,6 +112,23 @@ class Completeness:
         elif count:
             self.whole[lineage] = shown
         return len(shown) >= count
+
+
+class NodeSet:
+    """Some whole runs and some other nodes. A `set` of them would cost memory for each node."""
+
+    def __init__(self, evidence: ProvenFacts, runs: Completeness) -> None:
+        self.lineages: set[str] = set()
+        self.refs: set[Ref] = set()
+        self._nodes, self._whole = evidence.nodes, runs.whole
+
+    def __contains__(self, ref: Any) -> bool:
+        node = self._nodes.get(ref)
+        if node is not None and node.header.lineage in self.lineages:
+            run, seq = self._whole[node.header.lineage], node.header.seq
+            if seq < len(run) and run[seq].ref == ref:
+                return True
+        return ref in self.refs
 
 
 def _check_total(section: Section, listing: Mapping[str, RunSummary], findings: Findings) -> None:

@@ -35,6 +35,8 @@ class Shown:
     outcome: Header | None = None
     # Its body came under an anchor, so from its owner and not as another partition's copy.
     first_hand: bool = False
+    # It has its place in the report.
+    is_listed: bool = False
     erased: frozenset[str] = frozenset()
     # By the name of its total, each sum that is opened.
     sums: Mapping[str, Decimal] = field(default_factory=lambda: _NO_SUMS)
@@ -157,7 +159,11 @@ class ProvenFacts:
     def precedes(self, earlier: Ref, later: Ref) -> bool:
         """False only if one log holds both, in the other order."""
         for log in self.logs_of[later.partition]:
-            first, second = log.index_of.get(earlier.id), log.index_of.get(later.id)
-            if first is not None and second is not None and first >= second:
+            if not is_in_order(log.index_of, earlier, later):
                 return False
         return True
+
+
+def is_in_order(index_of: Mapping[bytes, int], earlier: Ref, later: Ref) -> bool:
+    first, second = index_of.get(earlier.id), index_of.get(later.id)
+    return first is None or second is None or first < second

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -103,8 +103,8 @@ class Population:
                 detail = f"{top} holds the run {found[0]}"
                 self._findings.insufficient("not-absent", None, detail, self._owner(found[0]))
 
-    def require_whole(self, target: str) -> list[Ref]:
-        """Returns the nodes of the runs that are whole."""
+    def require_whole(self, target: str) -> list[str]:
+        """Returns the runs that are whole."""
         lacking, whole = under(self._lacking, target), under(self._whole, target)
         # What a gap means for one run is said of its nodes.
         proven = self._require_censuses(target, one_run=whole == [target])
@@ -117,7 +117,7 @@ class Population:
                 code, detail = "incomplete-run", f"nothing is left of {target} since a recovery"
             self._findings.insufficient(code, None, detail, self._owner(target))
         self._follow_delegations(whole)
-        return [header.ref for lineage in whole for header in self._runs.whole[lineage]]
+        return whole
 
     def _note_lacking(self, lineages: Sequence[str]) -> None:
         for lineage in lineages:
@@ -191,7 +191,7 @@ def relied_on(header: Header) -> Iterator[Ref]:
         yield header.under
 
 
-def note_selection(evidence: ProvenFacts, complete: Collection[Ref], findings: Findings) -> None:
+def note_selection(evidence: ProvenFacts, complete: Container[Ref], findings: Findings) -> None:
     """What a disclosure brings along for the complete nodes is no selection of its own."""
     nodes = evidence.nodes
     rest = {ref: node for ref, node in nodes.items() if ref not in complete}

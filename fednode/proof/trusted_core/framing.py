@@ -32,7 +32,7 @@ def read_records(stream: BinaryIO, meter: CostMeter | None = None) -> Iterator[p
     _check_magic(stream.readline(len(MAGIC) + 3))
     count = 0
     while True:
-        length = _read_length(stream)
+        length = read_length(stream)
         if meter:
             meter.read(length)
         record = parse_exact(pb.Record, _read_exactly(stream, length))
@@ -55,6 +55,11 @@ def _held(record: pb.Record, length: int) -> int:
     return _HELD_OF_A_RECORD + each * length
 
 
+def most_held(length: int) -> int:
+    """Whatever a record of that length holds."""
+    return _HELD_OF_A_RECORD + _HELD_OF_A_BYTE * length
+
+
 def _check_magic(line: bytes) -> None:
     if line == MAGIC:
         return
@@ -67,7 +72,7 @@ def _check_magic(line: bytes) -> None:
     raise Malformed("the file does not start like a .fedproof bundle")
 
 
-def _read_length(stream: BinaryIO) -> int:
+def read_length(stream: BinaryIO) -> int:
     length = 0
     for place in range(_MAX_LENGTH_BYTES):
         (byte,) = _read_exactly(stream, 1)

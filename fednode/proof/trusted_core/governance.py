@@ -66,7 +66,7 @@ class Governance:
         # The digests of the histories that are wholly opened.
         self.opened = self._wholly_opened()
         for ref, node in evidence.nodes.items():
-            digest = node.header.history
+            digest = node.header.traits.history
             if not digest or digest in self._histories:
                 self._check_claim(node, findings)
             if digest in self._histories and digest not in self.opened:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 
 from fednode.errors import InvalidInput
@@ -14,6 +14,7 @@ from fednode.graph.names import qualify
 from fednode.graph.refs import Ref
 from fednode.proof.trusted_core.evidence import ProvenFacts, Shown
 from fednode.proof.trusted_core.findings import Findings
+from fednode.proof.trusted_core.pages import envelope_fault
 
 _ONE_A_SUBJECT = (kinds.OUTCOME, kinds.DISPATCH)
 
@@ -41,7 +42,11 @@ def check_links(evidence: ProvenFacts, governed: set[Ref], findings: Findings) -
             elif not evidence.precedes(parent_ref, ref):
                 findings.invalid("parent-order", ref, "a node comes before its parent in the log")
         if len(parents) == len(node.parents):
-            _check_envelope(header, parents, findings)
+            if (
+                not header.traits.follows_parents
+                and (fault := envelope_fault(header, parents)) is not None
+            ):
+                findings.invalid("envelope", ref, fault)
         else:
             _check_envelope_covers(header, parents, findings)
             if ref not in governed:
@@ -51,7 +56,7 @@ def check_links(evidence: ProvenFacts, governed: set[Ref], findings: Findings) -
     return missing
 
 
-def check_witnesses(evidence: ProvenFacts, required: Collection[Ref], findings: Findings) -> None:
+def check_witnesses(evidence: ProvenFacts, required: Container[Ref], findings: Findings) -> None:
     """`required` are the nodes that were asked for by name, which get no allowance."""
     for section in evidence.sections:
         partition = section.log.partition
@@ -80,16 +85,6 @@ def check_witnesses(evidence: ProvenFacts, required: Collection[Ref], findings: 
             findings.gap("unwitnessed-parent", ref)
         else:
             findings.insufficient("no-quorum", ref)
-
-
-def _check_envelope(header: Header, parents: list[Header], findings: Findings) -> None:
-    try:
-        if envelope_of(header.core, header.core_bytes, parents) != header.envelope:
-            findings.invalid(
-                "envelope", header.ref, "the envelope does not follow from the parents"
-            )
-    except InvalidInput as error:
-        findings.invalid("envelope", header.ref, str(error))
 
 
 def _check_envelope_covers(header: Header, parents: list[Header], findings: Findings) -> None:

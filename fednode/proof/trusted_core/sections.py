@@ -9,21 +9,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import partial
 from itertools import chain
 from typing import BinaryIO
 
 from fednode.errors import (
     BadManifest,
-    BadProof,
-    BadSignature,
-    InvalidInput,
-    LimitExceeded,
     Malformed,
     NewerFormat,
     Untrusted,
 )
 from fednode.graph import hashing, kinds
-from fednode.graph.commitments import check_opening
 from fednode.graph.hashing import Algorithm, algorithm_named, algorithm_of
 from fednode.graph.header import Header
 from fednode.graph.limits.meter import METER, check_time
@@ -35,8 +31,17 @@ from fednode.proof.trusted_core.evidence import ProvenFacts, Section
 from fednode.proof.trusted_core.findings import Fault, Findings
 from fednode.proof.trusted_core.framing import read_records
 from fednode.proof.trusted_core.governance import digest_of
+from fednode.proof.trusted_core.pages import (
+    FAILED,
+    CheckedPage,
+    FieldCheck,
+    Page,
+    Spread,
+    check_page,
+    entry_name,
+    in_turn,
+)
 from fednode.proof.trusted_core.spool import Span, SpooledHeader, SpooledHeaders
-from fednode.proof.trusted_core.sums import opened_sums
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import leaf_hash, verify_consistency
 from fednode.tlog.multiproof import verify_multi
@@ -45,11 +50,11 @@ from fednode.trust.federation import Federation
 from fednode.trust.heads import VerifiedHead
 from fednode.trust.manifest import MAX_CHAIN_BYTES, MAX_VERSIONS
 from fednode.v1 import bundle_pb2 as pb
-from fednode.v1.node_pb2 import Body, Field
 
-_FAILED = (BadProof, BadSignature, InvalidInput, Malformed)
 _NO_RECORD = pb.Record()
 _PAGE_BYTES = 2**16
+# A page with a larger entry is not worth sending to another process.
+_MOST_SENT_BYTES = 2**19
 # A merged bundle may repeat versions, so there is room for the longest chain twice.
 _MOST_MANIFESTS = 2 * MAX_VERSIONS
 _MOST_MANIFEST_BYTES = 2 * MAX_CHAIN_BYTES
@@ -57,15 +62,14 @@ _MOST_MANIFEST_BYTES = 2 * MAX_CHAIN_BYTES
 
 @dataclass
 class _Entries:
-    """By index in the log: each header, where its opened body is kept, and its opened sums."""
+    """Each entry's index, its header and where its opened body is kept. By index, its sums."""
 
-    headers: dict[int, SpooledHeader] = field(default_factory=dict)
-    bodies: dict[int, Span] = field(default_factory=dict)
+    indexes: list[int] = field(default_factory=list)
+    headers: list[SpooledHeader] = field(default_factory=list)
+    bodies: list[Span | None] = field(default_factory=list)
     sums: dict[int, dict[str, Decimal]] = field(default_factory=dict)
 
 
-# A further check of a node's open fields. It can only raise.
-FieldCheck = Callable[[list[Field]], None]
 # Says whom a fork proof convicts, by raising. Such a file shows no node, so is never `verified`.
 ForkCheck = Callable[[pb.Fork, Federation], None]
 
@@ -79,6 +83,7 @@ class Reader:
         pinned: Federation,
         check_fields: FieldCheck = lambda _: None,
         check_fork: ForkCheck = lambda _proof, _federation: None,
+        spread: Spread = in_turn,
     ) -> None:
         self.pinned = pinned
         # The pin, with the later versions that the bundle proves.
@@ -87,7 +92,8 @@ class Reader:
         self.findings = Findings()
         # What ended the reading early.
         self.fault: Fault | None = None
-        self._check_fields, self._check_fork = check_fields, check_fork
+        self._check_page = partial(check_page, check_fields)
+        self._check_fork, self._spread = check_fork, spread
         self._records = read_records(stream, METER.get())
         self._next = _NO_RECORD
         self._held: set[tuple[str, str]] = set()
@@ -196,13 +202,21 @@ class Reader:
         self, head: pb.Head, checkpoint: Checkpoint
     ) -> tuple[_Entries, SpooledHeader | None]:
         """The section's entries and its census, all proven to be in the checkpoint's tree."""
-        entries = _Entries()
+        entries, bodies = _Entries(), self.evidence.bodies
         spooled = self.evidence.spooled_headers
         leaves = _Leaves(checkpoint, self.federation, spooled, is_anchor=bool(head.census))
-        for page in self._pages(checkpoint.size):
-            headers = [leaves.add(entry.index, entry.header) for entry in page]
-            self._open(page, headers, leaves, entries)
-        anchor = leaves.add_census(head.census) if head.census else None
+        pages = self._pages(checkpoint.size)
+        for page, checked in self._spread(self._check_page, pages, self._parcel):
+            for (index, _, body, _), header in zip(page, leaves.add(page, checked), strict=True):
+                if header is not None:
+                    entries.headers.append(header)
+                    entries.indexes.append(index)
+                    entries.bodies.append(None if body is None else bodies.add(body))
+            entries.sums |= checked.sums
+        anchor = None
+        if head.census:
+            last: Page = [(checkpoint.size - 1, head.census, None, ())]
+            (anchor,) = leaves.add(last, self._check_page(last, is_census=True))
         if not self._next.HasField("inclusion"):
             raise Fault("inclusion", "a section has no inclusion proof")
         proof = list(self._advance().inclusion.hashes)
@@ -211,11 +225,12 @@ class Reader:
             raise Fault("census", "the last entry under an anchor is not a census", anchor.ref)
         return entries, anchor
 
-    def _pages(self, size: int) -> Iterator[list[pb.Entry]]:
+    def _pages(self, size: int) -> Iterator[Page]:
         """A few entries at a time, since one check runs faster over many than many over one."""
         previous = -1
         while self._next.HasField("entry"):
-            page, room = [], _PAGE_BYTES
+            page: Page = []
+            room = _PAGE_BYTES
             while room > 0 and self._next.HasField("entry"):
                 entry = self._advance().entry
                 index = entry.index
@@ -223,33 +238,15 @@ class Reader:
                     message = f"entry {index:,} is out of order, or beyond its head"
                     raise Fault("malformed", message)
                 previous = index
-                page.append(entry)
+                body = entry.body.SerializeToString() if entry.HasField("body") else None
+                page.append((index, entry.header, body, entry.sums[:]))
                 room -= entry.ByteSize()
             yield page
 
-    def _open(
-        self,
-        page: Sequence[pb.Entry],
-        headers: Sequence[Header | None],
-        leaves: _Leaves,
-        into: _Entries,
-    ) -> None:
-        """A header is None if it is of a newer format, which the inclusion proof will settle."""
-        read = [
-            (entry, header, entry.body if entry.HasField("body") else None)
-            for entry, header in zip(page, headers, strict=True)
-            if header is not None
-        ]
-        for _, header, body in read:
-            if body is not None:
-                leaves.add_body(body, header, self._check_fields)
-        for entry, header, body in read:
-            index = entry.index
-            into.headers[index] = leaves.spooled(index, header)
-            if body is not None:
-                into.bodies[index] = self.evidence.bodies.add(body)
-            if entry.sums:
-                into.sums[index] = leaves.add_sums(entry.sums, header)
+    def _parcel(self, page: Page) -> Callable[[], CheckedPage] | None:
+        _, header, body, sums = page[-1]
+        size = len(header) + len(body or b"") + sum(one.ByteSize() for one in sums)
+        return partial(self._check_page, page) if size <= _MOST_SENT_BYTES else None
 
     def _vouched(
         self, note: bytes, extensions: Sequence[tuple[VerifiedHead, list[bytes]]] = ()
@@ -272,11 +269,13 @@ class Reader:
             log.add_head(known)
         for size, root in section.prefixes.items():
             log.add_root(size, root)
-        for index, header in entries.headers.items():
+        for index, header, body in zip(
+            entries.indexes, entries.headers, entries.bodies, strict=True
+        ):
             check_time()
             self._check_place(header, index, head, id_size)
             log.place(header, index)
-            self.evidence.show(header, index, entries.bodies.get(index), section)
+            self.evidence.show(header, index, body, section)
             if sums := entries.sums.get(index):
                 node = self.evidence.nodes[header.ref]
                 node.sums = {**node.sums, **sums}
@@ -336,48 +335,26 @@ class _Leaves:
         self._partition = checkpoint.origin.partition("/_log/")[0]
         self._algorithm = algorithm_named(federation.algorithm_of(self._partition) or "sha256")
         self._headers: dict[int, Header | bytes] = {}
-        # An altered header can look newer, or as if its body were false. Only its proof can tell.
+        # These wait for the inclusion proof.
         self._newer: NewerFormat | None = None
         self._false_body: Fault | None = None
 
-    def add(self, index: int, raw: bytes, *, is_census: bool = False) -> Header | None:
-        try:
-            header = Header.parse(raw)
-        except NewerFormat as error:
-            self._newer, header = error, None
-        except Malformed as error:
-            raise Fault("malformed", f"{entry_name(index, is_census)}: {error}") from None
-        known = self._headers.get(index)
-        if known is not None and self._id_of(known) != self._id_of(header or raw):
-            message = f"the anchor's census differs from entry {index:,}, the last under it"
-            raise Fault("census", message)
-        self._headers[index] = header or raw
-        return header
-
-    def add_census(self, raw: bytes) -> SpooledHeader | None:
-        header = self.add(self._checkpoint.size - 1, raw, is_census=True)
-        return None if header is None else self._spool.add(header)
-
-    def add_body(self, body: Body, header: Header, check_fields: FieldCheck) -> None:
-        try:
-            check_opening(body, header.core.body)
-            check_fields([one for one in body.fields[:] if not one.commitment])
-        except LimitExceeded:
-            # This process is short of memory, which says nothing of the bundle.
-            raise
-        except _FAILED as error:
-            self._false_body = self._false_body or Fault("field", str(error), header.ref)
-
-    def add_sums(self, openings: Sequence[Field], header: Header) -> dict[str, Decimal]:
-        try:
-            return opened_sums(openings, header)
-        except _FAILED as error:
-            self._false_body = self._false_body or Fault("field", str(error), header.ref)
-            return {}
-
-    def spooled(self, index: int, header: Header) -> SpooledHeader:
-        self._headers[index] = kept = self._spool.add(header)
-        return kept
+    def add(self, page: Page, checked: CheckedPage) -> list[SpooledHeader | None]:
+        """A header is None if it is of a newer format."""
+        if checked.newer is not None:
+            self._newer = NewerFormat(checked.newer)
+        if checked.false_body and not self._false_body:
+            self._false_body = Fault("field", *checked.false_body)
+        headers = []
+        for (index, raw, _, _), gist in zip(page, checked.gists, strict=True):
+            header = None if gist is None else self._spool.add(raw, gist)
+            known = self._headers.get(index)
+            if known is not None and self._id_of(known) != self._id_of(header or raw):
+                message = f"the anchor's census differs from entry {index:,}, the last under it"
+                raise Fault("census", message)
+            self._headers[index] = header or raw
+            headers.append(header)
+        return headers
 
     def _id_of(self, header: Header | bytes) -> bytes:
         if isinstance(header, Header):
@@ -389,7 +366,7 @@ class _Leaves:
         hashes = {index: leaf_hash(self._id_of(one)) for index, one in self._headers.items()}
         try:
             verify_multi(hashes, tree.size, proof, tree.root)
-        except _FAILED as error:
+        except FAILED as error:
             section = FailedSection(
                 tree,
                 self._partition,
@@ -419,10 +396,6 @@ class FailedSection:
 
     def name(self, index: int) -> str:
         return entry_name(index, self.is_anchor and index == self.checkpoint.size - 1)
-
-
-def entry_name(index: int, is_census: bool) -> str:
-    return f"entry {index:,} (the anchor's census)" if is_census else f"entry {index:,}"
 
 
 class NotInLog(Fault):
@@ -455,5 +428,5 @@ def _stamped(stamp: pb.Timestamp, head: Checkpoint) -> Checkpoint:
 def _failing(code: str, lead: str = "") -> Iterator[None]:
     try:
         yield
-    except _FAILED as error:
+    except FAILED as error:
         raise Fault(code, f"{lead}{error}") from None

@@ -10,9 +10,10 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
-from typing import IO, Any
+from itertools import starmap
+from typing import IO, Any, NamedTuple
 
 from fednode.errors import StorageFailure
 from fednode.graph.header import Header, split_header
@@ -21,8 +22,10 @@ from fednode.graph.refs import Ref
 from fednode.v1 import node_pb2 as pb
 
 _IN_MEMORY_BYTES = 2**20
+_BLOCK_BYTES = 2**15
+_KEPT_BLOCKS = 8
 _PARSED_HEADERS = 512
-_SHARED_VALUES = 4096
+_SHARED_VALUES = 2048
 # A larger one stays parsed, so that no bundle can make reading one again costly.
 _MOST_SPOOLED_HEADER_BYTES = 4096
 
@@ -31,6 +34,9 @@ Span = int
 _LENGTH_BITS = 32
 
 _Parts = tuple[bytes, pb.Core, pb.Envelope]
+_EnvelopeReader = Callable[[bytes], pb.Envelope]
+# What `SpooledHeader` holds, as values that are quick to send between processes.
+HeaderGist = tuple[Any, ...]
 
 
 class _Spool:
@@ -41,10 +47,12 @@ class _Spool:
         self._written = 0
         # What follows the file's bytes. A small bundle needs no file.
         self._tail = bytearray()
+        # Neighbours are read together, so one system call serves many.
+        self._block = lru_cache(_KEPT_BLOCKS)(_read_at)
 
     def add(self, data: bytes) -> Span:
         start = self._written + len(self._tail)
-        if len(self._tail) + len(data) <= _IN_MEMORY_BYTES:
+        if len(self._tail) + len(data) <= (_BLOCK_BYTES if self._file else _IN_MEMORY_BYTES):
             self._tail += data
         else:
             self._write(data)
@@ -55,8 +63,13 @@ class _Spool:
         if self._file is None or start >= self._written:
             start -= self._written
             return bytes(self._tail[start : start + length])
+        block, offset = divmod(start, _BLOCK_BYTES)
         try:
-            return _read_at(self._file.fileno(), length, start)
+            if offset + length > _BLOCK_BYTES:
+                return _read_at(self._file.fileno(), length, start)
+            return self._block(self._file.fileno(), _BLOCK_BYTES, block * _BLOCK_BYTES)[
+                offset : offset + length
+            ]
         except OSError as error:
             raise _failure(error) from error
 
@@ -72,6 +85,7 @@ class _Spool:
             raise _failure(error) from error
         self._written += len(self._tail) + len(data)
         self._tail.clear()
+        self._block.cache_clear()
 
 
 if sys.platform == "win32":
@@ -94,91 +108,144 @@ class SpooledBodies:
         self._first: dict[bytes, Span] = {}
         self._further: dict[bytes, list[Span]] = {}
 
-    def add(self, body: pb.Body) -> Span:
+    def add(self, body: bytes) -> Span:
         """It opens nothing until it is given to `open`."""
-        return self._spool.add(body.SerializeToString())
+        return self._spool.add(body)
 
     def open(self, commitment: bytes, span: Span) -> None:
         if self._first.setdefault(commitment, span) != span:
             self._further.setdefault(commitment, []).append(span)
 
     def united(self, commitment: bytes) -> pb.Body | None:
-        """Openings of one commitment have the same names, so they unite field by field."""
-        if commitment not in self._first:
-            return None
-        body = self._read(self._first[commitment])
-        for span in self._further.get(commitment, ()):
-            for kept, other in zip(body.fields, self._read(span).fields, strict=True):
-                if kept.commitment:
-                    kept.CopyFrom(other)
-        return body
+        return united(map(self._spool.read, self._spans(commitment)))
 
-    def _read(self, span: Span) -> pb.Body:
+    def openings(self, commitment: bytes, most_bytes: int) -> list[bytes] | None:
+        """None if they are larger than that."""
+        found = []
+        for span in self._spans(commitment):
+            if (most_bytes := most_bytes - span % 2**_LENGTH_BITS) < 0:
+                return None
+            found.append(self._spool.read(span))
+        return found
+
+    def _spans(self, commitment: bytes) -> tuple[Span, ...]:
+        first = self._first.get(commitment)
+        return () if first is None else (first, *self._further.get(commitment, ()))
+
+
+def united(openings: Iterable[bytes]) -> pb.Body | None:
+    """Openings of one commitment have the same names, so they unite field by field."""
+    body = None
+    for opening in openings:
         check_time()
-        return pb.Body.FromString(self._spool.read(span))
+        other = pb.Body.FromString(opening)
+        if body is None:
+            body = other
+            continue
+        for kept, its in zip(body.fields, other.fields, strict=True):
+            if kept.commitment:
+                kept.CopyFrom(its)
+    return body
 
 
 class SpooledHeaders:
     """A parsed header takes 3 kB, so only those that were last used stay parsed."""
 
     def __init__(self) -> None:
-        self._spool = _Spool()
+        spool = _Spool()
+        self._add, self.read = spool.add, spool.read
+        self._large: dict[Span, _Parts] = {}
         # Runs of one shape have the same envelopes.
         envelope_from = lru_cache(_PARSED_HEADERS)(pb.Envelope.FromString)
-        self._parts_at = lru_cache(_PARSED_HEADERS)(partial(_parts, self._spool, envelope_from))
-        # Gives an equal value that is in memory already, if one was met lately.
-        self._shared: Callable[[Any], Any] = lru_cache(_SHARED_VALUES)(lambda value: value)
+        self.parts_at = lru_cache(_PARSED_HEADERS)(
+            partial(_parts, spool, self._large, envelope_from)
+        )
+        # These give an equal value that is in memory already, if one was met lately.
+        shared: Callable[[Any], Any] = lru_cache(_SHARED_VALUES)(lambda value: value)
+        self.names = lru_cache(_SHARED_VALUES)(lambda *names: tuple(map(shared, names)))
+        self.traits = lru_cache(_SHARED_VALUES)(Traits)
+        self.ref = lru_cache(_SHARED_VALUES)(lambda partition, id: Ref(shared(partition), id))
 
-    def add(self, header: Header) -> SpooledHeader:
-        if len(header.raw) > _MOST_SPOOLED_HEADER_BYTES:
-            parts = header.raw, header.core, header.envelope
-            return SpooledHeader(header, 0, lambda _: parts, self._shared)
-        return SpooledHeader(header, self._spool.add(header.raw), self._parts_at, self._shared)
+    def add(self, raw: bytes, gist: HeaderGist) -> SpooledHeader:
+        span = self._add(raw)
+        if len(raw) > _MOST_SPOOLED_HEADER_BYTES:
+            self._large[span] = parts_of(raw)
+        return SpooledHeader(self, span, gist)
 
 
-def _parts(spool: _Spool, envelope_from: Callable[[bytes], pb.Envelope], span: Span) -> _Parts:
-    raw = spool.read(span)
+def _parts(
+    spool: _Spool, large: dict[Span, _Parts], envelope_from: _EnvelopeReader, span: Span
+) -> _Parts:
+    return large.get(span) or parts_of(spool.read(span), envelope_from)
+
+
+def parts_of(raw: bytes, envelope_from: _EnvelopeReader = pb.Envelope.FromString) -> _Parts:
     core, envelope = split_header(raw)
     return raw, pb.Core.FromString(core), envelope_from(envelope)
+
+
+def gist_of(header: Header, parents: list[Ref], follows: bool) -> HeaderGist:
+    core, judged = header.core, header.judged
+    decision = judged.decision
+    policy = decision.policy if judged.HasField("decision") else None
+    cites, tallies = bool(decision.cites), bool(decision.tallies)
+    traits = header.envelope.history, cites, tallies, follows, header.under
+    links = [ref[:] for ref in parents]
+    return header.ref[:], links, core.seq, core.body, (core.lineage, core.kind, policy), traits
+
+
+class Traits(NamedTuple):
+    """What many nodes have in common, and so is held once."""
+
+    history: bytes
+    has_cites: bool
+    has_tallies: bool
+    # Its envelope was computed again from all of its parents, and is the same.
+    follows_parents: bool
+    under: Ref | None
 
 
 class SpooledHeader(Header):
     """Holds what the checks ask of every node as plain values, and reads the rest on demand."""
 
     __slots__ = (
-        "_parts_at",
+        "_kept",
+        "_parents",
         "_span",
         "commitment",
-        "has_tallies",
-        "history",
-        "is_decided",
         "kind",
         "lineage",
-        "parent_refs",
+        "policy",
         "seq",
-        "under",
+        "traits",
     )
-    under: Ref | None
+    commitment: bytes
+    kind: str
+    lineage: str
+    # The id that its decision cites, which may be empty. None if it has no decision.
+    policy: bytes | None
+    seq: int
 
-    def __init__(
-        self,
-        header: Header,
-        span: Span,
-        parts_at: Callable[[Span], _Parts],
-        shared: Callable[[Any], Any],
-    ) -> None:
-        self._span, self._parts_at = span, parts_at
-        core, judged = header.core, header.judged
-        self.ref = shared(Ref(shared(core.partition), header.ref.id))
-        self.kind: str = shared(core.kind)
-        self.lineage: str = shared(core.lineage)
-        self.seq = core.seq
-        self.commitment = core.body
-        self.history: bytes = shared(header.envelope.history)
-        self.parent_refs: tuple[Ref, ...] = tuple(map(shared, header.parents))
-        self.under = shared(header.under)
-        self.is_decided = judged.HasField("decision")
-        self.has_tallies = bool(judged.decision.tallies)
+    def __init__(self, kept: SpooledHeaders, span: Span, gist: HeaderGist) -> None:
+        self._kept, self._span = kept, span
+        ref, parents, self.seq, self.commitment, names, traits = gist
+        self.ref, refs = kept.ref(*ref), tuple(starmap(kept.ref, parents))
+        # Most nodes have one parent, and then need no tuple.
+        self._parents = refs[0] if len(refs) == 1 else refs
+        self.lineage, self.kind, self.policy = kept.names(*names)
+        self.traits = kept.traits(*traits)
+
+    @property
+    def parent_refs(self) -> tuple[Ref, ...]:
+        return (self._parents,) if isinstance(self._parents, Ref) else self._parents
+
+    @property
+    def under(self) -> Ref | None:
+        return self.traits.under
+
+    def stored(self) -> bytes:
+        """As `raw`, and parses nothing."""
+        return self._kept.read(self._span)
 
     @property
     def parents(self) -> list[Ref]:
@@ -186,19 +253,19 @@ class SpooledHeader(Header):
 
     @property
     def raw(self) -> bytes:  # type: ignore[override]
-        return self._parts_at(self._span)[0]
+        return self._kept.parts_at(self._span)[0]
 
     @property
     def core(self) -> pb.Core:  # type: ignore[override]
-        return self._parts_at(self._span)[1]
+        return self._kept.parts_at(self._span)[1]
 
     @property
     def envelope(self) -> pb.Envelope:  # type: ignore[override]
-        return self._parts_at(self._span)[2]
+        return self._kept.parts_at(self._span)[2]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy needs no spool."""
-        return Header, (*self._parts_at(self._span), self.ref)
+        return Header, (*self._kept.parts_at(self._span), self.ref)
 
 
 def _failure(error: OSError) -> StorageFailure:

@@ -8,7 +8,7 @@ that it does import, in reading order.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -17,7 +17,7 @@ from fednode.errors import Untrusted
 from fednode.graph.refs import Ref
 from fednode.graph.times import SECOND, to_datetime
 from fednode.graph.validate import MAX_TIME
-from fednode.proof.trusted_core.completeness import Completeness
+from fednode.proof.trusted_core.completeness import Completeness, NodeSet
 from fednode.proof.trusted_core.continuity import check_age, check_since
 from fednode.proof.trusted_core.evidence import ProvenFacts, Section
 from fednode.proof.trusted_core.expectations import (
@@ -44,8 +44,8 @@ class Judgement:
     runs: Completeness
     governance: Governance
     # The nodes of whole runs and of required ancestries, and those that were asked for by name.
-    complete: Collection[Ref]
-    required: Collection[Ref]
+    complete: Container[Ref]
+    required: Container[Ref]
     # Parents that the bundle lacks.
     missing: set[Ref] = field(default_factory=set)
     # The runs that are shown with every node.
@@ -83,16 +83,16 @@ def judge(reader: Reader, expected: Expected, since: Sequence[bytes] = ()) -> Ju
     governance = Governance(evidence, findings)
     runs = Completeness(evidence, findings)
     population = Population(reader.federation, runs, findings)
-    # As dicts, which take a third of a set's memory.
-    required = dict.fromkeys(governance.require(expected.governance, findings))
-    complete = dict.fromkeys(header.ref for headers in runs.whole.values() for header in headers)
+    required, complete = NodeSet(evidence, runs), NodeSet(evidence, runs)
+    required.refs |= governance.require(expected.governance, findings)
+    complete.lineages.update(runs.whole)
     for target in expected.whole:
         if isinstance(target, Ref):
-            complete |= dict.fromkeys(check_ancestry(target, evidence, runs, findings))
-            required[target] = None
+            complete.refs |= check_ancestry(target, evidence, runs, findings)
+            required.refs.add(target)
         else:
-            required |= dict.fromkeys(population.require_whole(target))
-    complete |= required
+            required.lineages.update(population.require_whole(target))
+    complete.refs |= required.refs
     periods = periods_of(evidence, expected.bounds, population.answering(expected.runs), findings)
     if findings.verdict in (INVALID, UNTRUSTED):
         return Judgement(findings.verdict, runs, governance, complete, required)
@@ -162,7 +162,9 @@ def _note_governance(evidence: ProvenFacts, expected: Expected, findings: Findin
     governed = {ref for ref in expected.governance if ref in evidence.nodes}
     if evidence.histories:
         governed.update(
-            ref for ref, node in evidence.nodes.items() if node.header.history in evidence.histories
+            ref
+            for ref, node in evidence.nodes.items()
+            if node.header.traits.history in evidence.histories
         )
     for ref in sorted(governed):
         findings.gap("governance", ref, owner="its owners")

@@ -21,7 +21,6 @@ from fednode.errors import FednodeError, InvalidInput, NoAnswer, NotFound
 from fednode.file_writing import check_not_an_input, replacing
 from fednode.files import StrPath
 from fednode.graph import kinds
-from fednode.graph.header import Header
 from fednode.graph.limits.allowance import Raised, current, limited
 from fednode.graph.names import delegated_lineage, is_under
 from fednode.graph.proposal import items_of, ref_of
@@ -44,6 +43,7 @@ from fednode.proof.trusted_core.completeness import at_and_above
 from fednode.proof.trusted_core.evidence import ProvenFacts
 from fednode.proof.trusted_core.expectations import Expected
 from fednode.proof.trusted_core.findings import INVALID, UNTRUSTED
+from fednode.proof.trusted_core.spool import SpooledHeader
 from fednode.proof.verification_report import Report
 from fednode.proof.verifier import BundleReading, read_anchors, read_bundle
 from fednode.rpc.credentials import Grant, read_credential
@@ -175,7 +175,7 @@ class Gathering:
     _answered: set[Target] = field(default_factory=set)
     _failures: dict[Target, FednodeError] = field(default_factory=dict)
     _not_found: set[tuple[Grant, Target]] = field(default_factory=set)
-    _parents: dict[Ref, list[Ref]] = field(default_factory=dict)
+    _parents: dict[Ref, Sequence[Ref]] = field(default_factory=dict)
     # The nodes that came from their own owner, and those of them that lie in a wanted run.
     _first_hand: set[Ref] = field(default_factory=set)
     _in_runs: set[Ref] = field(default_factory=set)
@@ -315,12 +315,12 @@ class Gathering:
         """Returns each lineage at or above something that the answer shows or lists."""
         listed = {lineage for section in evidence.sections for lineage in section.listings}
         self._listed.update((grant.partition, lineage) for lineage in listed)
-        runs: dict[str, list[Header]] = defaultdict(list)
+        runs: dict[str, list[SpooledHeader]] = defaultdict(list)
         for ref, node in evidence.nodes.items():
-            self._parents[ref] = node.header.parents
+            self._parents[ref] = node.parents
             if ref.partition == grant.partition:
                 self._first_hand.add(ref)
-                runs[node.header.core.lineage].append(node.header)
+                runs[node.header.lineage].append(node.header)
         # In the order of the log, so a delegate's run comes after the run that delegates to it.
         for lineage, headers in runs.items():
             if show == NODES and self._runs.intersection(at_and_above(lineage)):
@@ -328,9 +328,9 @@ class Gathering:
                     self._follow(header)
         return {prefix for lineage in (*listed, *runs) for prefix in at_and_above(lineage)}
 
-    def _follow(self, header: Header) -> None:
+    def _follow(self, header: SpooledHeader) -> None:
         self._in_runs.add(header.ref)
-        if header.core.kind == kinds.DELEGATION:
+        if header.kind == kinds.DELEGATION:
             self._runs.add(delegated_lineage(header.core.delegation.to, header.ref.id))
 
 

@@ -130,7 +130,7 @@ def test_a_later_check_cannot_take_back_the_cores_failure(bundles, monkeypatch, 
     data, federation = bundles[verdict]
     reading = verifier.read_bundle(io.BytesIO(data), federation)
 
-    def forgiving(evidence, runs, standing, findings):
+    def forgiving(evidence, runs, standing, findings, spread):
         findings.noted.clear()
         reading.reader.findings.noted.clear()
         return Decisions()
