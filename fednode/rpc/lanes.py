@@ -206,6 +206,8 @@ class Lanes:
     def close(self) -> None:
         for lane in self.all:
             lane.workers.shutdown()
+            # A commit on a stream has a thread of its own.
+            lane.workers.wait_until_idle(None)
         self._closed.set()
 
     def _tend(self) -> None:

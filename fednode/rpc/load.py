@@ -122,7 +122,7 @@ class Workers(ThreadPoolExecutor):
     def seconds_without_thread(self) -> float:
         return time.monotonic() - self._moved if self.calls >= self._threads_in_all else 0.0
 
-    def wait_until_idle(self, seconds: float) -> None:
+    def wait_until_idle(self, seconds: float | None) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not self.calls, seconds)
 

@@ -137,7 +137,6 @@ class Listener(grpc.ServerInterceptor):
         self._streams: ServedStreams | None = None
         if bindings[0].descriptor is methods.API:
             self._streams = ServedStreams(bindings[0], lanes, self._observe)
-            self._pools.append(self._streams.threads)
             handlers.append(self._streams.handler())
         self._health = health = Health(self.ailment, self._draining)
         if ailment is not None:
@@ -185,6 +184,9 @@ class Listener(grpc.ServerInterceptor):
         self._draining.set()
         self._health.forget_checks()
         self._stop_serving(grace).wait()
+        if self._streams:
+            # A commit that is stuck is waited for as a call is, when its lane closes.
+            self._streams.threads.shutdown(wait=False)
         if self._owns_lanes:
             self._lanes.close()
         for pool in self._pools:

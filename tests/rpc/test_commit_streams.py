@@ -255,6 +255,23 @@ def test_a_draining_port_finishes_its_commits_and_waits_for_no_idle_stream(port)
         assert idle.code() == grpc.StatusCode.OK
 
 
+def test_a_stuck_commit_holds_up_its_lane_s_closing_and_not_the_port_s(port):
+    with ThreadPoolExecutor(1) as pool:
+        with slow_commit(port):
+            pool.submit(port.listener.drain, 0).result(60)
+            closed = pool.submit(port.lanes.close)
+            with pytest.raises(TimeoutError):
+                closed.result(0.1)
+        closed.result(60)
+
+
+def test_a_port_that_moves_answers_the_commit_under_way(port):
+    with slow_commit(port) as slow:
+        port.listener.retire(600)
+    slow.result()
+    eventually(lambda: not port.streams.threads.calls)
+
+
 def test_no_thread_of_a_stream_is_left_when_a_fork_begins(port):
     def threads():
         new = set(threading.enumerate()) - before
