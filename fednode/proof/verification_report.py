@@ -190,6 +190,7 @@ class Report:
 
     @cached_property
     def rechecked_refs(self) -> frozenset[str]:
+        """The nodes whose decision was made again, with the same result."""
         return frozenset(map(str, self.made_again))
 
     def caveats(self, ref: str) -> list[Finding]:
