@@ -14,13 +14,15 @@ from typing import Any
 
 from fednode.errors import UnencodableField
 from fednode.graph.fields.json_forms import MAX_NESTING, TOO_DEEP
-from fednode.graph.fields.values import BYTES, check_encoded, checked_value
+from fednode.graph.fields.values import BYTES, JSON, check_encoded, checked_value
 from fednode.graph.limits.meter import check_time
 from fednode.v1 import node_pb2 as pb
 
 _PIECE_BYTES = 2**18
 _TO_COMMA = re.compile(rb'(?:[^",]++|"[^"]*+")*+(?=,)')
 _TEXT = re.compile(rb'"[^"]*+"')
+# Short printable ASCII with no escape, which the parser need not be asked about.
+_PLAIN_TEXT = re.compile(rb'"[ !#-\[\]-~]{0,1024}+"')
 _ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _LIST, _OBJECT = b"[{"
 _CLOSING = bytes.maketrans(b"[{", b"]}")
@@ -33,7 +35,8 @@ def check_in_pieces(fields: Iterable[pb.Field]) -> None:
         if field.encoding == BYTES:
             continue
         if len(value := field.value) <= _PIECE_BYTES:
-            check_encoded([field])
+            if field.encoding != JSON or not _PLAIN_TEXT.fullmatch(value):
+                check_encoded([field])
             continue
         try:
             _check(field, value)

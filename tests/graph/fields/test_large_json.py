@@ -83,3 +83,10 @@ def test_at_the_cuts(data, valid):
 
 def test_a_repr_is_one_string():
     assert agreed(b'"a, b, c"', REPR) and not agreed(b'["a","b"]', REPR)
+
+
+def test_each_byte_in_a_text_and_after_it():
+    for byte in range(256):
+        for data in b'"a%cb"' % byte, b'"a"%c' % byte, b'"%c"' % byte:
+            for encoding in JSON, REPR, REPR + 1:
+                agreed(data, encoding)
