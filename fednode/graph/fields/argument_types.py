@@ -36,6 +36,7 @@ from fednode.graph.fields.object_state import (
     package_of,
     state_of,
 )
+from fednode.graph.fields.plain_json import plain_size
 from fednode.graph.fields.values import RESERVED_PREFIX, TYPES_FIELD
 
 # The steps whose arguments are marked.
@@ -108,6 +109,8 @@ def types_of(given: Mapping[str, Any]) -> Types:
     types = Types()
     names = [name for name in given if type(given[name]) not in _NEED_NO_MARKS]
     for name in sorted(names, key=str):
+        if plain_size(given[name]):
+            continue
         try:
             marks = list(_marks(given[name], (), Former(loose=True)))
             # A mark for each of a million rows would not fit in the step.

@@ -22,6 +22,7 @@ from fednode.graph.fields.json_forms import (
     to_text,
 )
 from fednode.graph.fields.json_forms import MAX_NESTING as MAX_NESTING
+from fednode.graph.fields.plain_json import plain_size
 from fednode.graph.limits.allowance import check_values
 from fednode.graph.limits.json_values import MAX_JSON_VALUES, has_too_many_values
 from fednode.graph.limits.meter import note_want_of_memory
@@ -167,7 +168,7 @@ def check_encoded(fields: Iterable[pb.Field]) -> None:
 def checked_value(field: pb.Field) -> Any:
     try:
         value = decode_value(field)
-        _measure_json(value, MAX_NESTING, {})
+        _least_size(value)
     except (Malformed, ValueError) as error:
         raise UnencodableField(f"field {field.name!r} cannot be stored: {error}") from None
     return value
@@ -241,7 +242,7 @@ def _least_size(value: object) -> int:
         return len(value) + 2
     if isinstance(value, _BYTES_LIKE):
         return memoryview(value).nbytes
-    return _measure_json(value, MAX_NESTING, {})
+    return plain_size(value) or _measure_json(value, MAX_NESTING, {})
 
 
 def _encode(value: object) -> tuple[int, bytes]:

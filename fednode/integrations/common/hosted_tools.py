@@ -93,16 +93,16 @@ def among(tools: Any) -> Iterator[str]:
 def added_by(items: Iterable[Any]) -> Iterator[str]:
     """The hosted tools that input items, or a message's blocks, offer in mid-conversation."""
     for item in map(_as_mapping, items):
-        if item.get("type") == "non_standard":
+        if (kind := item.get("type")) == "non_standard":
             yield from added_by([item.get("value")])
-        elif item.get("type") == "additional_tools":
+        elif kind == "additional_tools":
             yield from among(item.get("tools"))
-        elif item.get("type") == "tool_addition":
+        elif kind == "tool_addition":
             yield from among([_as_mapping(item.get("tool")).get("definition")])
 
 
 def _as_mapping(one: Any) -> Mapping[str, Any]:
-    if isinstance(one, Mapping):
+    if isinstance(one, (dict, Mapping)):
         return one
     # A provider's own Pydantic class.
     return vars(one) if hasattr(type(one), "model_fields") else {}

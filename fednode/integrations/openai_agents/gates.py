@@ -15,6 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from fednode.errors import FednodeError, InvalidInput, Ungovernable
 from fednode.graph.fields.argument_types import RECEIVER, Receiver, check_not_reserved, receiver_of
+from fednode.graph.fields.plain_json import plain_size
 from fednode.graph.fields.values import Unencodable
 from fednode.graph.node import Refused
 from fednode.integrations.common import call_values, hosted_tools
@@ -148,7 +149,7 @@ class Gates:
 
     def _recorded(self, items: Any) -> Any:
         """A model's request for a tool spells out its arguments, secrets included."""
-        recorded = call_values.result(items)
+        recorded = items.copy() if plain_size(items) else call_values.result(items)
         if isinstance(recorded, Unencodable) and isinstance(items, list):
             # As one text, it would hold every call's arguments.
             recorded = [call_values.result(item) for item in items]

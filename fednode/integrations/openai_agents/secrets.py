@@ -62,28 +62,31 @@ def mask_calls(recorded: Any, mask_for: Callable[[dict[str, Any]], str | None]) 
     """Replaces the arguments of each call for which `mask_for` gives a text.
 
     The secrets among them are also masked where a message or a tool's output repeats them.
+    It changes the list, and none of the items, which may be the framework's own.
     """
     found: list[Any] = []
 
-    def mask(item: dict[str, Any]) -> bool:
+    def masked(item: dict[str, Any]) -> dict[str, Any]:
         if "arguments" not in item or (text := mask_for(item)) is None:
-            return False
+            return item
         found.extend(_secrets_of(item))
-        item["arguments"] = text
-        return True
+        return item | {"arguments": text}
 
     def in_line(line: re.Match[str]) -> str:
         try:
             call = json.loads(line[2])
         except (ValueError, RecursionError):
             return line[0]
-        return line[1] + json.dumps(call, ensure_ascii=False) if mask(call) else line[0]
+        new = masked(call)
+        return line[0] if new is call else line[1] + json.dumps(new, ensure_ascii=False)
 
-    for item in recorded if isinstance(recorded, list) else ():
+    for at, item in enumerate(recorded) if isinstance(recorded, list) else ():
         if isinstance(item, dict):
-            mask(item)
-            if item.get("role") == "assistant" and isinstance(item.get("content"), str):
-                item["content"] = _NESTED_CALL.sub(in_line, item["content"])
+            if "arguments" in item:
+                item = recorded[at] = masked(item)
+            said = item.get("content")
+            if isinstance(said, str) and item.get("role") == "assistant" and '"arguments"' in said:
+                recorded[at] = item | {"content": _NESTED_CALL.sub(in_line, said)}
     if found:
         spelt = seen_secrets.spellings(texts_in(found))
         replace = seen_secrets.replacer(spelt, lambda _: "<secret>")

@@ -126,7 +126,7 @@ def attempts_under(client: Client, lineage: str, key: str) -> list[Node]:
 
 def _mark_of(message: ModelMessage) -> Mapping[str, Any]:
     mark = (message.metadata or {}).get(_MARK) if isinstance(message, ModelResponse) else None
-    return mark if isinstance(mark, Mapping) and isinstance(mark.get("answer"), str) else {}
+    return mark if isinstance(mark, (dict, Mapping)) and isinstance(mark.get("answer"), str) else {}
 
 
 def _answers_newest_first(client: Client, lineage: str) -> Iterator[Node]:

@@ -17,6 +17,7 @@ from pydantic_ai.messages import (
     TextPart,
     ToolCallPart,
     ToolReturnPart,
+    UserPromptPart,
 )
 
 from fednode.errors import StepFailed, Ungovernable
@@ -44,9 +45,12 @@ class Transcriber:
         return [{"kind": message.kind, "parts": self.parts(message)} for message in messages]
 
     def parts(self, message: ModelMessage) -> list[dict[str, Any]]:
-        return [self._part(part) for part in message.parts]
+        return [*map(self._part, message.parts)]
 
     def _part(self, part: Any) -> dict[str, Any]:
+        is_talk = type(part) is UserPromptPart or (type(part) is TextPart and not self._output)
+        if is_talk and type(part.content) is str:
+            return {"part_kind": part.part_kind, "content": part.content}
         said = {name: value for name in _SAID if (value := getattr(part, name, None)) is not None}
         if isinstance(part, ToolCallPart):
             tool, arguments = internals.call_behind(part)
@@ -62,7 +66,10 @@ class Transcriber:
             name = getattr(part, "tool_name", None)
             if mask := self._mask_for(name) if name else _SECRET if self._output else None:
                 said["content"] = mask
-        return {name: call_values.result(_without_bytes(value)) for name, value in said.items()}
+        for name, value in said.items():
+            if type(value) is not str:
+                said[name] = call_values.result(_without_bytes(value))
+        return said
 
     def _mask_for(self, tool: str) -> str | None:
         if secrets.schemas_of(tool):

@@ -1,0 +1,46 @@
+"""What passes as plain JSON is walked for no secret or class, so nothing else may pass."""
+
+import enum
+import json
+from collections import OrderedDict
+from decimal import Decimal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import SecretStr
+
+from fednode.errors import LimitExceeded
+from fednode.graph.fields.plain_json import plain_size
+from fednode.graph.fields.values import encode_fields
+
+CHAT = [{"role": "user", "content": [{"text": "Hello", "notes": [], "score": 0.5}]}] * 8
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text()
+Colour = enum.StrEnum("Colour", "red")
+CYCLE = []
+CYCLE += [CYCLE, CYCLE]
+
+
+@given(st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner)))
+def test_json_is_plain_and_no_smaller_than_it_is_said_to_be(value):
+    assert 0 < plain_size([*CHAT, value]) <= len(json.dumps([*CHAT, value], separators=",:"))
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        *(SecretStr("hunter2"), Colour.red, Decimal(1), b"", (), set(), OrderedDict(), CYCLE),
+        *({1: "a"}, {None: 1}, {"a": 1, 2.5: 1}, {Colour.red: 1}, {(): 1}),
+        json.loads("[" * 201 + "]" * 201),
+    ],
+    ids=lambda odd: type(odd).__name__,
+)
+def test_nothing_else_is_plain(odd):
+    for value in ([*CHAT, odd], [*CHAT, {"content": [odd]}], dict.fromkeys("abcdefgh", odd)):
+        assert not plain_size(value)
+
+
+@pytest.mark.parametrize("part", ["x" * 2**20, {"x" * 2**20: 1}], ids=["text", "key"])
+def test_a_large_part_that_is_held_many_times_is_refused_before_it_is_written(part):
+    with pytest.raises(LimitExceeded):
+        encode_fields({"many": [part] * 100})
