@@ -7,14 +7,12 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import median
 
 from benchmarks import chats, console_pages, hook_calls, probes, syncs, trace_imports
 from benchmarks.bench import FILLED, Bench, make_store
-from benchmarks.counted_link import Traffic
 from benchmarks.probes import in_new_process
 from benchmarks.workload import BANK, NODE_BYTES, check, run_lineage
 from fednode.daemon.local import LocalFederation
@@ -79,35 +77,29 @@ def disk(bench: Bench) -> list[Fact]:
 
 
 def chat(bench: Bench) -> list[Fact]:
-    turns, facts = bench.scaled(_CHAT_TURNS, unit=10), []
-    for (name, chat), new_runs in product(chats.CHATS.items(), (False, True)):
-        long, short = (
-            chats.disk_bytes(bench, chat, one, new_runs=new_runs) for one in (turns, turns // 10)
-        )
-        which = f"{name}, in {'a run for each turn' if new_runs else 'one run'}"
-        title = (
-            f"Disk of a chat of {turns} turns and {turns * chats.TURN_BYTES // 1000} kB: {which}"
-        )
-        against = f"That chat, against one of {turns // 10} turns: {which}"
-        facts += [
-            Fact(title, f"{long / MB:.2f} MB", "at most 2 MB", long <= 2 * MB),
-            Fact(against, f"{long / short:.1f} times the disk", "at most 12", long <= 12 * short),
-            _chat_traffic(
-                bench,
-                which,
-                partial(chats.traffic_by_turn, chat=chat, turns=turns, new_runs=new_runs),
-            ),
-        ]
-    return facts
-
-
-def _chat_traffic(bench: Bench, which: str, take: Callable[[Path], list[Traffic]]) -> Fact:
     with bench.scratch() as folder, LocalFederation(folder, [BANK]) as peers:
         peers.start()
-        turns = [one.sent + one.received for one in take(peers[BANK])]
-    early, late = median(turns[5:20]), median(turns[-5:])
-    title = f"Bytes that the last turns send and receive, against the first: {which}"
-    return Fact(title, f"{late:,.0f} against {early:,.0f}", "no more", late <= 1.05 * early)
+        ways = product(chats.CHATS, (False, True))
+        return [fact for way in ways for fact in _one_chat(bench, peers[BANK], *way)]
+
+
+def _one_chat(bench: Bench, served: Path, name: str, new_runs: bool) -> list[Fact]:
+    chat, turns = chats.CHATS[name], bench.scaled(_CHAT_TURNS, unit=10)
+    long, short = (
+        chats.disk_bytes(bench, chat, one, new_runs=new_runs) for one in (turns, turns // 10)
+    )
+    traffic = chats.traffic_by_turn(served, chat, turns, new_runs=new_runs)
+    sizes = [one.sent + one.received for one in traffic]
+    early, late = median(sizes[5:20]), median(sizes[-5:])
+    which = f"{name}, in {'a run for each turn' if new_runs else 'one run'}"
+    title = f"Disk of a chat of {turns} turns and {turns * chats.TURN_BYTES // 1000} kB: {which}"
+    against = f"That chat, against one of {turns // 10} turns: {which}"
+    wire = f"Bytes that its last turns send and receive, against its first: {which}"
+    return [
+        Fact(title, f"{long / MB:.2f} MB", "at most 2 MB", long <= 2 * MB),
+        Fact(against, f"{long / short:.1f} times the disk", "at most 12", long <= 12 * short),
+        Fact(wire, f"{late:,.0f} against {early:,.0f}", "within 5%", late <= 1.05 * early),
+    ]
 
 
 def streaming(bench: Bench) -> list[Fact]:

@@ -8,13 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from fednode.graph.fields.recent_values import (
-    SHARED_SIZES,
-    RecentValue,
-    RecentValues,
-    continued,
-)
+from fednode.graph.fields.recent_values import RecentValue, RecentValues, continued
 from fednode.graph.fields.splices import Splice, weight_of
+from fednode.graph.fields.values import SHARED_SIZES
 from fednode.graph.names import is_under
 from fednode.store.sql.batching import Batching
 from fednode.store.tables.strands import ADD_PIECE, ADD_SHARE, StrandEnd, Strands
@@ -62,7 +58,8 @@ class Sharing:
         if not (values := _long_values(body)):
             return body
         rest = without_values(body, values)
-        for end in reversed(self._not_remembered(core.lineage, reach, self._strands)):
+        begun = core.lineage if core.seq else None
+        for end in reversed(self._not_remembered(begun, reach, self._strands)):
             self._ends.add(end.place.strand, end, reach)
         for field, value in values.items():
             place = self._continue(value, core.lineage, reach)
@@ -100,10 +97,10 @@ class Sharing:
         return (one for one in ends if is_under(one.lineage, reach))
 
     def _not_remembered(
-        self, lineage: str, reach: str, strands: Strands
+        self, lineage: str | None, reach: str, strands: Strands
     ) -> list[RecentValue[StrandEnd]]:
         """The ends that a restart, an erasure or want of room took from memory, newest first."""
-        used = [] if self._ends.has_run(lineage) else strands.last_used_by(lineage)
+        used = [] if not lineage or self._ends.has_run(lineage) else strands.last_used_by(lineage)
         used += [] if self._ends.has_reach(reach) else strands.last_used()
         ends = (strands.end_of(one, reach) for one in dict.fromkeys(used))
         return [one for one in ends if one]

@@ -29,6 +29,7 @@ from fednode.graph.fields.json_forms import (
     WrittenNumber,
     is_model,
     parts_of,
+    plain_size,
     to_text,
 )
 from fednode.graph.fields.object_state import (
@@ -36,7 +37,6 @@ from fednode.graph.fields.object_state import (
     package_of,
     state_of,
 )
-from fednode.graph.fields.plain_json import plain_size
 from fednode.graph.fields.values import RESERVED_PREFIX, TYPES_FIELD
 
 # The steps whose arguments are marked.

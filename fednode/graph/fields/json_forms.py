@@ -17,7 +17,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from itertools import islice
+from itertools import chain, compress, islice
+from operator import length_hint
 from pathlib import PurePath
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, Self
@@ -35,6 +36,12 @@ FromDigits = Callable[[str], object]
 
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 _TEXT = frozenset({str})
+_CONTAINERS = frozenset({list, dict})
+_PLAIN_OR_CONTAINERS = _PLAIN | _CONTAINERS
+# A shorter value is walked sooner, part by part.
+_FEWEST_PLAIN_ITEMS = 8
+# These bound the work on a value that contains itself, or one part very many times.
+_MOST_PLAIN_LEVELS, _MOST_PLAIN_PARTS = 32, 2**18
 _MOST_DIGITS = 4300
 # Parts that are held twice count twice, so that a small value cannot take for ever.
 _MOST_PARTS = 4_000_000
@@ -206,6 +213,32 @@ class Former:
         secret = Secret(unkeyed, tuple(islice(texts, _MOST_SECRET_TEXTS)))
         self.secret_texts += secret.texts
         return secret
+
+
+def plain_size(value: Any) -> int:
+    """At most the size of its JSON, for a long value of JSON's own types alone. Otherwise 0.
+
+    Such a value, as a chat's history usually is, has no secret, class or shape to look for. It is
+    read a level at a time by compiled iterators, so no Python runs for each of its parts.
+    """
+    if type(value) not in (list, dict) or len(value) < _FEWEST_PLAIN_ITEMS:
+        return 0
+    level, room, size = [value], _MOST_PLAIN_PARTS, 0
+    for _ in range(_MOST_PLAIN_LEVELS):
+        if not _PLAIN_OR_CONTAINERS.issuperset(kinds := list(map(type, level))):
+            return 0
+        size += sum(map(length_hint, level))
+        containers = list(compress(level, map(_CONTAINERS.__contains__, kinds)))
+        if not (parts := sum(map(len, containers))):
+            return size
+        if (room := room - parts) < 0:
+            return 0
+        keys = chain.from_iterable(filter(dict.__instancecheck__, containers))
+        # A dict gives its keys too unless each is exactly a `str`, and the count is then off.
+        if len(level := gc.get_referents(*containers)) != parts:
+            return 0
+        size += sum(map(len, keys))
+    return 0
 
 
 def texts_in(form: Any) -> Iterator[str]:

@@ -9,8 +9,6 @@ from fednode.graph.fields.splices import Splice, splices_between, weight_of
 
 T = TypeVar("T")
 
-# A shorter value would save less than sharing costs, and a longer one would hold up the writer.
-SHARED_SIZES = range(2**11, 2**22 + 1)
 # For each run, each reach and each ending.
 MOST_COMPARED = 8
 

@@ -17,12 +17,12 @@ from fednode.graph.fields.json_forms import (
     TOO_DEEP,
     Former,
     FromDigits,
+    plain_size,
     read_number,
     safe_repr,
     to_text,
 )
 from fednode.graph.fields.json_forms import MAX_NESTING as MAX_NESTING
-from fednode.graph.fields.plain_json import plain_size
 from fednode.graph.limits.allowance import check_values
 from fednode.graph.limits.json_values import MAX_JSON_VALUES, has_too_many_values
 from fednode.graph.limits.meter import note_want_of_memory
@@ -32,6 +32,8 @@ from fednode.v1 import node_pb2 as pb
 JSON, BYTES, REPR = 0, 1, 2
 # JSON with secrets that the client has yet to key. It is never sent, and no peer takes it.
 UNBOUND = 255
+# A shorter value would save less than sharing costs, and a longer one would hold up the writer.
+SHARED_SIZES = range(2**11, 2**22 + 1)
 
 
 # Fields that fednode adds to a node. No proposal may use the prefix for its own.

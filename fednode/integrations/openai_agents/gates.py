@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from fednode.errors import FednodeError, InvalidInput, Ungovernable
 from fednode.graph.fields.argument_types import RECEIVER, Receiver, check_not_reserved, receiver_of
-from fednode.graph.fields.plain_json import plain_size
+from fednode.graph.fields.json_forms import plain_size
 from fednode.graph.fields.values import Unencodable
 from fednode.graph.node import Refused
 from fednode.integrations.common import call_values, hosted_tools

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fednode.errors import InvalidInput, LimitExceeded, NotFound
-from fednode.graph.fields.recent_values import SHARED_SIZES
 from fednode.graph.fields.splices import MOST_SPLICES, Splice, spliced
+from fednode.graph.fields.values import SHARED_SIZES
 from fednode.graph.proposal import MAX_REQUEST_BYTES
 from fednode.partition.auth.caller import Caller
 from fednode.store.store import Store

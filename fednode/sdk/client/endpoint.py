@@ -16,13 +16,13 @@ from fednode.errors import (
     FednodeError,
     Unauthenticated,
 )
+from fednode.graph.fields.values import SHARED_SIZES
 from fednode.graph.header import Header
 from fednode.graph.user_input import is_meant_as_ref
 from fednode.processes import GRPC, in_children
 from fednode.rpc.credentials import AccessToken, Credential
 from fednode.rpc.declarations import NOT_DONE
 from fednode.rpc.methods import method_for
-from fednode.sdk.client.sent_values import SentValues
 from fednode.sdk.client.shared_calls import MOST_PART_BYTES, SharedCalls
 from fednode.sdk.concurrency import is_abandoned, sheltered, sheltered_items
 from fednode.sdk.run import keys
@@ -30,6 +30,7 @@ from fednode.v1 import api_pb2 as api
 
 if TYPE_CHECKING:
     from fednode.rpc.client import Connection
+    from fednode.sdk.client.sent_values import SentValues
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
@@ -72,7 +73,16 @@ class _Link:
             secret=credential.secret,
         )
         self.shared = SharedCalls(lambda request: connection.call(request, api.CommitResponse))
-        self.sent = SentValues()
+        self._sent: SentValues | None = None
+
+    @property
+    def sent(self) -> SentValues:
+        """Loaded late, since most programs send no long value."""
+        if self._sent is None:
+            from fednode.sdk.client.sent_values import SentValues
+
+            self._sent = SentValues()
+        return self._sent
 
 
 class Remote:
@@ -140,7 +150,9 @@ class Remote:
                 proposal.key = proposal.key or keys.for_resending()
             alone = partial(link.connection.call, reply=api.CommitResponse)
             send = link.shared.commit if self._is_quick(request) else alone
-            return cast("M", self._retrying(request, partial(link.sent.commit, request, send)))
+            if request.ByteSize() >= SHARED_SIZES.start:
+                send = partial(link.sent.commit, send=send)
+            return cast("M", self._retrying(request, partial(send, request)))
         return self._retrying(request, lambda: link.connection.call(request, reply))
 
     def _stream(self, request: Message, reply: type[M]) -> Iterator[M]:

@@ -7,7 +7,8 @@ import threading
 from collections.abc import Callable
 
 from fednode.errors import NotFound, UnencodableField
-from fednode.graph.fields.recent_values import SHARED_SIZES, RecentValue, RecentValues, continued
+from fednode.graph.fields.recent_values import RecentValue, RecentValues, continued
+from fednode.graph.fields.values import SHARED_SIZES
 from fednode.v1 import api_pb2 as api
 
 # A node's index, and a field's name.
@@ -25,8 +26,6 @@ class SentValues:
         self._recent = RecentValues[_Place](_REMEMBERED_BYTES)
 
     def commit(self, request: api.CommitRequest, send: Send) -> api.CommitResponse:
-        if request.ByteSize() < SHARED_SIZES.start:
-            return send(request)
         long = {
             (number, at): value
             for number, proposal in enumerate(request.proposals)

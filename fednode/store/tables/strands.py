@@ -14,8 +14,9 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from fednode.errors import Damaged
-from fednode.graph.fields.recent_values import MOST_COMPARED, SHARED_SIZES, RecentValue
+from fednode.graph.fields.recent_values import MOST_COMPARED, RecentValue
 from fednode.graph.fields.splices import Splice, spliced, surviving, weight_of
+from fednode.graph.fields.values import SHARED_SIZES
 from fednode.graph.names import is_under
 from fednode.store.sql.database import Row, Session
 from fednode.store.tables.values import PIECES, flag_shuffled

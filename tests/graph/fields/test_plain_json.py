@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pydantic import SecretStr
 
 from fednode.errors import LimitExceeded
-from fednode.graph.fields.plain_json import plain_size
+from fednode.graph.fields.json_forms import plain_size
 from fednode.graph.fields.values import encode_fields
 
 CHAT = [{"role": "user", "content": [{"text": "Hello", "notes": [], "score": 0.5}]}] * 8
