@@ -94,6 +94,22 @@ class Header:
         return Ref(self.ref.partition, id)
 
 
+class UnparsedHeader(Header):
+    """A copy that shares nothing changeable. Each message is parsed when it is first read."""
+
+    __slots__ = ()
+
+    def __init__(self, header: Header) -> None:
+        self.raw, self.ref = header.raw, header.ref
+
+    def __getattr__(self, name: str) -> object:
+        if name == "core":
+            self.core = pb.Core.FromString(self.core_bytes)
+        elif name == "envelope":
+            self.envelope = pb.Envelope.FromString(split_header(self.raw)[1])
+        return object.__getattribute__(self, name)
+
+
 def join_header(core_bytes: bytes, envelope_bytes: bytes) -> bytes:
     raw = sized(core_bytes) + sized(envelope_bytes)
     if len(raw) > MAX_HEADER_BYTES:

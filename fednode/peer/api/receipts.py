@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fednode.admission.state import DENIED
 from fednode.graph import kinds
-from fednode.graph.header import Header
+from fednode.graph.header import Header, UnparsedHeader
 from fednode.graph.node import Node, Refused
 from fednode.partition.auth.caller import Caller
 from fednode.partition.commit.commit import Receipt
@@ -25,13 +25,14 @@ def answer(
     for (index, header), replayed, detail in receipts:
         receipt = add(index=index, replayed=replayed, detail=detail)
         denial = _add_denial(store, receipt, header) if replayed else None
-        # An embedded caller is the SDK, which is handed the header itself.
+        # An embedded caller is the SDK, which is handed each header beside its receipt.
         if not embedded:
             receipt.header = header.raw
             _add_verdict(receipt, header, denial)
     tell_totals(store, receipts, reply, caller)
     if embedded:
-        return HandedOver(reply.receipts, [one.entry.header for one in receipts])
+        # The writer judges later steps by its own, so the program must not be able to change them.
+        return HandedOver(reply.receipts, [UnparsedHeader(one.entry.header) for one in receipts])
     return reply
 
 

@@ -53,10 +53,9 @@ class Endpoint(Protocol):
 
 
 class HandedOver(NamedTuple):
-    """An embedded peer's answer to a commit, with the headers as its writer made them."""
+    """An embedded peer's answer to a commit, with headers that need not be hashed again."""
 
     receipts: Sequence[api.Receipt]
-    # The writer goes on reading them, so they must not be changed.
     headers: Sequence[Header]
 
 
