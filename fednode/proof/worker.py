@@ -25,7 +25,9 @@ _SECONDS_A_PARCEL = 2
 _POLL_SECONDS = 0.02
 _LENGTH_BYTES = 8
 # A worker that has loaded another copy of fednode, or an upgraded one, is not used.
-IDENTITY = os.path.realpath(__file__), os.path.getmtime(__file__)
+# In an archive or a frozen program, this module is no file.
+_PATH = os.path.realpath(__file__)
+IDENTITY = (_PATH, os.path.getmtime(_PATH)) if os.path.isfile(_PATH) else None
 
 
 class Line:

@@ -169,7 +169,10 @@ class _Worker:
         self.jobs: deque[_Job] = deque()
         self.is_ready = False
         digits = f"int_max_str_digits={sys.get_int_max_str_digits()}"
-        command = [sys.executable, "-P", "-X", digits, "-c", _START]
+        # The current folder may by now be one that the owner sent, so nothing is imported from it:
+        # not through a relative entry of the path, nor of PYTHONPATH, which -I ignores.
+        command = [sys.executable, "-I", "-B", "-X", digits, "-c", _START]
+        path = [one for one in sys.path if isinstance(one, str) and os.path.isabs(one)]
         with ExitStack() as ours, ExitStack() as theirs:
             # This end stays open here too, so that writing to a lost worker raises no SIGPIPE.
             taken, given = _pipe(ours, ours)
@@ -177,7 +180,7 @@ class _Worker:
             self.line = worker.Line(heard, given, _PATIENCE_SECONDS)
             # In a session of its own, so that Ctrl-C reaches only the caller.
             self.process = subprocess.Popen(
-                [*command, *map(str, (taken, said, *sys.path))],
+                [*command, str(taken), str(said), *path],
                 pass_fds=[taken, said],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -202,4 +205,5 @@ def _pipe(reader: ExitStack, writer: ExitStack) -> tuple[int, int]:
 def _can_start() -> bool:
     """In a frozen or embedding program, `sys.executable` is that program."""
     is_python = os.path.basename(sys.executable or "").lower().startswith("python")
-    return os.name == "posix" and is_python and not hasattr(sys, "frozen")
+    is_installed = worker.IDENTITY is not None and not hasattr(sys, "frozen")
+    return os.name == "posix" and is_python and is_installed

@@ -1,11 +1,13 @@
 """One core or many, and whatever becomes of a worker, the report is the same."""
 
 import io
+import os
 import pickle
 import signal
 import subprocess
 import sys
 import time
+import zipfile
 from collections import Counter
 from functools import partial
 from itertools import islice
@@ -51,7 +53,7 @@ def test_a_parcel_gives_what_the_whole_bundle_does(monkeypatch):
             patch.setattr(replays, "_WORKERS_POLICIES", {})
             patch.setattr(replays, "MOST_PARCEL_BYTES", 1500 if number % 5 == 0 else 2**20)
             assert reported(case.bundle, case.world, **options) == alone, case.name
-    assert answers.keys() == {"same", "differs", "not-rechecked"}
+    assert answers.keys() == {"same", "not-rechecked"}
 
 
 @pytest.fixture
@@ -146,6 +148,52 @@ def test_no_worker_can_start(started, monkeypatch, python):
 def test_another_copy_of_fednode_is_not_used(started, monkeypatch):
     monkeypatch.setattr(workers.worker, "IDENTITY", ("elsewhere", 0))
     assert spread([FINE] * 3) == ["here"] * 3
+
+
+@pytest.mark.parametrize("entry", ["", ".", Path()], ids=repr)
+def test_a_worker_imports_nothing_from_the_current_folder(started, monkeypatch, tmp_path, entry):
+    """As when a notebook, or `python -I`, goes into a folder that the owner sent."""
+    for name in ("sitecustomize", "queue", "fednode"):
+        (tmp_path / f"{name}.py").write_text(f"open({str(tmp_path / name)!r} + '.ran', 'w')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", ".")
+    monkeypatch.setattr(sys, "path", [entry, *sys.path])
+    results = spread([FINE] * 2)
+    assert [one.stem for one in tmp_path.glob("*.ran")] == []
+    assert results == ["here", "there"]
+
+
+def test_an_engine_that_only_a_worker_lacks_hides_no_lie(bank, started, monkeypatch):
+    bank.set_policy("[[rule]]\nname = 'never'\nlanguage = 'datalog'\nrequire = 'allow if false'")
+    for _ in range(3):
+        bank.step("a", admit=True)
+    bank.anchor()
+    data = to_bytes(bank.section(lineages=["bank.example"]))
+    alone = reported(data, bank.world, expect=RUN)
+    assert alone[0]["verdict"] == "invalid"
+    monkeypatch.setattr(replays, "_PAGE_NODES", 1)
+    lacking = "import sys; sys.modules['biscuit_auth'] = None; "
+    monkeypatch.setattr(workers, "_START", lacking + workers._START)
+    with limited(CORES | {"cores": 2}):
+        assert reported(data, bank.world, expect=RUN) == alone
+    assert started
+
+
+def test_the_verifier_loads_from_an_archive(tmp_path):
+    """As in a frozen program, a module is then no file."""
+    package = Path(workers.__file__).parents[1]
+    with zipfile.ZipFile(archive := tmp_path / "program.zip", "w") as zipped:
+        for source in package.rglob("*.py"):
+            zipped.write(source, source.relative_to(package.parent))
+    code = "from fednode.proof import workers as w; print(w.__file__, w._can_start())"
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", code],
+        env=os.environ | {"PYTHONPATH": str(archive)},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.stdout == f"{archive}/fednode/proof/workers.py False\n", done.stderr
 
 
 def test_no_worker_starts_without_room_for_it(started):

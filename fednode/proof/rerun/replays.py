@@ -13,7 +13,8 @@ from functools import partial
 from itertools import islice
 
 from fednode.admission.case import Folds
-from fednode.admission.replay import PolicyCache, Replay, replay
+from fednode.admission.missing_inputs import Needs
+from fednode.admission.replay import DIFFERS, PolicyCache, Replay, replay
 from fednode.admission.state import BINDING
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
@@ -119,9 +120,15 @@ class _Excerpt:
     def _replay(self, id: bytes) -> Replay | None:
         try:
             header = self.header(Ref(self.partition, id))
-            return replay(header, self, _WORKERS_POLICIES) if header else None
+            again = replay(header, self, _WORKERS_POLICIES) if header else None
         except _NotInExcerpt:
             return None
+        # An engine may fail to load or run in this process alone, which would change these two.
+        if again and (
+            again.result == DIFFERS or Needs.ENGINE in (one.needs for one in again.lacks)
+        ):
+            return None
+        return again
 
     def header(self, ref: Ref) -> Header | None:
         if ref not in self._headers:
