@@ -7,7 +7,8 @@ import signal
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
+from itertools import count
 from random import Random
 
 import pytest
@@ -22,7 +23,7 @@ from fednode.store.sql.sqlite_session import SqliteSession
 from tests.faults.crashes import ONE_BURST, ROOT
 from tests.faults.load import Told, proposal
 from tests.support.peers import BANK, cli
-from tests.support.totals import pay, sums
+from tests.support.totals import faults, pay, sums
 
 ADD, EVERY = "INSERT INTO numbers VALUES (?, ?)", "SELECT number FROM numbers ORDER BY rowid"
 
@@ -209,6 +210,62 @@ def test_any_order_of_reads_rollbacks_and_failures_keeps_what_was_acknowledged(
     assert in_tables(numbers.path) == kept
 
 
+@contextmanager
+def breaking_in(number, act):
+    """Acts at one of the points where Python may run a signal's handler or a finalizer."""
+    points, acted = count(), []
+
+    def watch(frame, event, _):
+        is_ours = frame.f_code.co_filename.startswith(os.path.dirname(sqlite_writer.__file__))
+        if is_ours and event in ("call", "c_return") and next(points) == number:
+            acted.append(number)
+            act()
+
+    sys.setprofile(watch)
+    try:
+        yield acted
+    finally:
+        sys.setprofile(None)
+
+
+@pytest.mark.parametrize("intruder", ["ctrl-c", "a finalizer that reads"])
+def test_nothing_that_breaks_in_on_the_same_thread_loses_a_commit(numbers, intruder):
+    def act():
+        if intruder == "ctrl-c":
+            raise KeyboardInterrupt
+        with suppress(StorageFailure):
+            read(numbers.reader)
+
+    for point in count():
+        numbers.writer.run("DELETE FROM numbers")
+        numbers.add(0, 1)
+        kept = [0, 1]
+        try:
+            with breaking_in(point, act) as acted:
+                numbers.add(2)
+                kept.append(2)
+                numbers.writer.begin()
+                numbers.writer.run(ADD, (3, None))
+                assert read(numbers.reader) == kept
+                numbers.writer.commit()
+        except KeyboardInterrupt:
+            numbers.writer.roll_back()
+            assert read(numbers.reader) in (kept, [*kept, len(kept)]), point
+        else:
+            assert read(numbers.reader) == [0, 1, 2, 3], point
+        if not acted:
+            break
+    assert point > 50
+
+
+def killed(program, bank):
+    """What the program printed."""
+    command = [sys.executable, "-c", ONE_BURST + program, bank]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    return done.stdout.split()
+
+
 KILLED = """
 import os, sys, fednode
 from tests.faults.load import proposal
@@ -225,10 +282,7 @@ os.kill(os.getpid(), 9)
 
 def test_every_command_sees_the_burst_of_a_killed_peer(tmp_path):
     bank = init_directory(tmp_path / "bank", BANK).path
-    command = [sys.executable, "-c", ONE_BURST + KILLED, bank]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
-    assert done.returncode == -signal.SIGKILL, done.stderr
-    told, refs = Told(), done.stdout.split()
+    told, refs = Told(), killed(KILLED, bank)
     told.nodes = {str(at): (ref, {"text": "x" * at}) for at, ref in enumerate(refs)}
     with closing(sqlite3.connect(f"file:{bank}/store.sqlite?mode=ro", uri=True)) as database:
         assert database.execute("SELECT count(*) FROM nodes").fetchone()[0] < 5 < len(refs)
@@ -244,6 +298,53 @@ def test_every_command_sees_the_burst_of_a_killed_peer(tmp_path):
         with pytest.raises(fednode.Refused):
             pay(peer, 3)
     told.check(bank)
+
+
+MAIL_POLICY = """
+[[rule]]
+name = "no-pii"
+when = 'node.name == "mail"'
+require = '!("pii" in labels)'
+
+[[rule]]
+name = "four-eyes"
+when = 'node.name == "wire"'
+require = 'approved'
+"""
+KILLED_AT_WORK = f"""
+import os, sys, fednode
+peer = fednode.open(sys.argv[1])
+peer.set_policy({MAIL_POLICY!r})
+done, running, queue = (peer.run("{BANK}/" + name) for name in ("done", "running", "queue"))
+with running.step("tool", "read") as step:
+    done.call("tool", "read", lambda: 1, labels=["pii"])
+    queued = queue.enqueue("tool", "send")
+    try:
+        queue.commit("tool", "wire")
+    except fednode.Refused:
+        step.label("pii")
+    print(step.ref, queued.ref, flush=True)
+    os.kill(os.getpid(), 9)
+"""
+
+
+def test_labels_and_pending_work_outlive_a_kill_in_a_burst(tmp_path):
+    bank = init_directory(tmp_path, BANK).path
+    # Or a read on the way would put into the tables what the records are to carry.
+    unread = "w.SqliteWriter.settle_or_read = w.SqliteSession.all\n"
+    running, queued = killed(unread + KILLED_AT_WORK, bank)
+    with closing(SqliteSession(bank / "store.sqlite", mode="ro")) as tables:
+        assert tables.all("SELECT kind FROM nodes WHERE kind != 'policy'") == []
+    assert faults(bank) == []
+    with fednode.open(bank) as peer:
+        assert peer.resolve(running, "failed").envelope.labels == [f"{BANK}:pii"]
+        for name in ("done", "running"):
+            with pytest.raises(fednode.Refused, match="no-pii"):
+                peer.run(f"{BANK}/{name}").commit("tool", "mail")
+        (waiting,) = peer.query(f"{BANK}/queue", pending="waiting")
+        assert waiting.name == "wire"
+        assert peer.claim_next().ref == queued
+        assert peer.claim_next() is None
 
 
 def test_an_erased_value_is_in_no_record(tmp_path):

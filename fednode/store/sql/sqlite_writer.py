@@ -73,7 +73,7 @@ class SqliteWriter(SqliteSession):
             self._write(super().run_many, sql, rows, rows)
 
     def all(self, sql: str, params: Params = ()) -> list[Row]:
-        with self._lock:
+        with self._turn():
             if self._pending is None or self._is_in_doubt:
                 self._settle()
             try:
@@ -84,13 +84,13 @@ class SqliteWriter(SqliteSession):
                 raise
 
     def scan(self, sql: str, params: Params = ()) -> AbstractContextManager[Iterator[Row]]:
-        with self._lock:
+        with self._turn():
             # Its cursor would not outlive a later settling.
             self._settle()
         return super().scan(sql, params)
 
     def begin(self) -> None:
-        with self._lock:
+        with self._turn():
             if time.monotonic() - self._last_commit > HOLD_SECONDS:
                 self._streak = 0
             if self._is_in_doubt or self._streak < BURST_COMMITS:
@@ -101,7 +101,7 @@ class SqliteWriter(SqliteSession):
             self._changes_before = self._connection.total_changes
 
     def commit(self) -> None:
-        with self._lock:
+        with self._turn():
             if self._is_in_doubt:
                 self._settle()
             pending, self._pending = self._pending, None
@@ -119,17 +119,15 @@ class SqliteWriter(SqliteSession):
             self._last_commit = time.monotonic()
 
     def roll_back(self) -> None:
-        with self._lock:
-            self._is_in_doubt |= bool(self._pending) or not self._is_unsettled
-            self._pending = None
-            self._settle()
+        with self._turn():
+            self._roll_back()
 
     def settle_or_read(self, sql: str, params: Params) -> list[Row] | None:
         """None once other connections see every commit. If the disk prevents that, the rows."""
         self._streak = 0
         if not self._is_unsettled:
             return None
-        with self._lock:
+        with self._turn():
             with suppress(StorageFailure):
                 self._settle_if_open()
             if not (self._is_unsettled and self._is_open):
@@ -139,26 +137,40 @@ class SqliteWriter(SqliteSession):
 
     def remove_redo_file(self) -> None:
         """With all the values that its void records hold."""
-        with self._lock:
+        with self._turn():
             self._streak = 0
             self._settle()
             self._file.remove()
 
     def close(self) -> None:
-        with self._lock:
+        with self._turn():
             if self._is_open:
                 # Whoever opens the store next redoes what cannot be settled now.
                 with suppress(StorageFailure):
-                    self.roll_back()
+                    self._roll_back()
                     self._file.remove()
             self._is_open = False
             self._file.close()
             super().close()
 
+    def _turn(self) -> threading.RLock:
+        """The lock. A finalizer or a signal's handler would find this thread's change half made."""
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            raise StorageFailure(
+                f"{self._path} was used in the middle of this thread's own call to it",
+                remedy="Do not use an embedded peer in `__del__`. Hand that to another thread.",
+            )
+        return self._lock
+
+    def _roll_back(self) -> None:
+        self._is_in_doubt |= bool(self._pending) or not self._is_unsettled
+        self._pending = None
+        self._settle()
+
     def _write(
         self, run: Callable[[str, Any], None], sql: str, given: object, rows: Iterable[Params]
     ) -> None:
-        with self._lock:
+        with self._turn():
             statement = None if self._pending is None else self._encoded(sql, rows)
             if statement is None or self._pending is None or self._is_in_doubt:
                 self._settle()
@@ -237,7 +249,7 @@ class SqliteWriter(SqliteSession):
 
     def _settle_late(self) -> None:
         # The next commit meets the same failure, and reports it.
-        with STORE, self._lock, suppress(StorageFailure):
+        with STORE, self._turn(), suppress(StorageFailure):
             self._settle_if_open()
 
     def _rebuild(self) -> None:
