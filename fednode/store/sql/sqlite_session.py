@@ -5,7 +5,7 @@ from __future__ import annotations
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
 
 from fednode.errors import StorageFailure
@@ -57,13 +57,8 @@ class SqliteSession(Session):
         except sqlite3.Error as error:
             raise self._failure(error) from error
 
-    @contextmanager
-    def scan(self, sql: str, params: Params = ()) -> Iterator[Iterator[Row]]:
-        try:
-            with closing(self._connection.execute(sql, params)) as cursor:
-                yield cursor
-        except sqlite3.Error as error:
-            raise self._failure(error) from error
+    def scan(self, sql: str, params: Params = ()) -> AbstractContextManager[Iterator[Row]]:
+        return self._scanning(sql, params)
 
     def create_table(self, table: SqlTable, *, exists_ok: bool = False) -> None:
         sql = table.create_sql(_TYPES, exists_ok=exists_ok)
@@ -86,6 +81,14 @@ class SqliteSession(Session):
     def epoch(self) -> int:
         """Names the state of the database that the redo file's records follow."""
         return int(SqliteSession.all(self, "PRAGMA user_version")[0][0])
+
+    @contextmanager
+    def _scanning(self, sql: str, params: Params) -> Iterator[Iterator[Row]]:
+        try:
+            with closing(self._connection.execute(sql, params)) as cursor:
+                yield cursor
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
 
     def _redo(self, statements: Iterable[bytes]) -> None:
         for sql, rows in map(decode_statement, statements):
