@@ -138,7 +138,7 @@ _TABLES_OF_FORMAT_2 = (
     SqlTable(
         "shares",
         "node {int} NOT NULL, field {int} NOT NULL, strand {int} NOT NULL, piece {int} NOT NULL, "
-        "spared {int} NOT NULL, PRIMARY KEY (node, field)",
+        "spared {int} NOT NULL, reach_length {int} NOT NULL, PRIMARY KEY (node, field)",
         without_rowid=True,
     ),
     SqlTable("sums", "position {int} PRIMARY KEY, openings {blob} NOT NULL"),

@@ -1,17 +1,17 @@
 """Chooses the strand that a long value continues, so that a chat's history is stored once.
 
-A value is compared only with those in its writer's `reach`, the lineage that the writer may read.
-So neither a size nor a time tells them anything new.
+A writer's `reach` is the lineage that they may read, and a strand is only for writers of one reach.
+If one who may read more could take it over, its loss would tell the others that a value which they
+may not read is like theirs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from fednode.graph.fields.recent_values import RecentValue, RecentValues, continued
 from fednode.graph.fields.splices import Splice, weight_of
 from fednode.graph.fields.values import SHARED_SIZES
-from fednode.graph.names import is_under
 from fednode.store.sql.batching import Batching
 from fednode.store.tables.strands import ADD_PIECE, ADD_SHARE, StrandEnd, Strands
 from fednode.v1 import node_pb2 as pb
@@ -32,7 +32,7 @@ class Sharing:
 
     def forget(self) -> None:
         """After a rollback, and whenever a value leaves the store."""
-        # By strand, or by run for a value that lies in an object.
+        # By strand, or by reach and run for a value that lies in an object.
         self._ends = RecentValues[StrandEnd](_REMEMBERED_BYTES)
         self._last_piece: int | None = None
 
@@ -42,16 +42,21 @@ class Sharing:
             return 0
         stored, spared = self._not_remembered(lineage, reach, strands), 0
         for value in values:
-            ends = (*self._candidates(value, lineage, reach), *stored)
+            ends = (*self._ends.candidates(value, lineage, reach), *stored)
             # A file that is sent twice stays an object. One that changes may be a chat.
             changed = (one for one in ends if one.place.strand or one.value != value)
             if way := continued(changed, value, lineage):
                 spared += len(value) - weight_of(way[1])
         return spared
 
-    def value_at(self, strand: int, piece: int, strands: Strands) -> bytes:
+    def value_at(
+        self, strand: int, piece: int, may_read: Callable[[str], bool], strands: Strands
+    ) -> bytes:
         end = self._ends.get(strand)
-        return end.value if end and end.place.piece == piece else strands.value_at(strand, piece)
+        # The writer may have given these numbers to another's value, in a write that is still open.
+        if end and end.place.piece == piece and may_read(end.lineage):
+            return end.value
+        return strands.value_at(strand, piece)
 
     def share(self, core: pb.Core, reach: str, position: int, body: pb.Body) -> pb.Body:
         """Stores its long values, and returns the rest."""
@@ -64,7 +69,8 @@ class Sharing:
         for field, value in values.items():
             place = self._continue(value, core.lineage, reach)
             spared = _size_in_body(body.fields[field]) - _size_in_body(rest.fields[field])
-            self._session.insert(ADD_SHARE, (position, field, place.strand, place.piece, spared))
+            share = position, field, place.strand, place.piece, spared, len(reach)
+            self._session.insert(ADD_SHARE, share)
             self._ends.add(place.strand, RecentValue(value, core.lineage, place), reach)
         return rest
 
@@ -72,12 +78,12 @@ class Sharing:
         """For a body that went to an object. If the next is like it, that one starts a strand."""
         if values := _long_values(body).values():
             longest = RecentValue(max(values, key=len), core.lineage, _IN_OBJECT)
-            self._ends.add(core.lineage, longest, reach)
+            self._ends.add((reach, core.lineage), longest, reach)
 
     def _continue(self, value: bytes, lineage: str, reach: str) -> StrandEnd:
         if self._last_piece is None:
             self._last_piece = self._strands.last_piece()
-        ends = (one for one in self._candidates(value, lineage, reach) if one.place.strand)
+        ends = (one for one in self._ends.candidates(value, lineage, reach) if one.place.strand)
         way = continued(ends, value, lineage)
         if way and way[0].place.weight + weight_of(way[1]) <= _MOST_WEIGHT * len(value):
             (strand, piece, weight), splices = way[0].place, way[1]
@@ -90,17 +96,13 @@ class Sharing:
             self._session.insert(ADD_PIECE, (piece, strand, *splice))
         return StrandEnd(strand, piece, weight + weight_of(splices))
 
-    def _candidates(
-        self, value: bytes, lineage: str, reach: str
-    ) -> Iterator[RecentValue[StrandEnd]]:
-        ends = self._ends.candidates(value, lineage, reach)
-        return (one for one in ends if is_under(one.lineage, reach))
-
     def _not_remembered(
         self, lineage: str | None, reach: str, strands: Strands
     ) -> list[RecentValue[StrandEnd]]:
         """The ends that a restart, an erasure or want of room took from memory, newest first."""
-        used = [] if not lineage or self._ends.has_run(lineage) else strands.last_used_by(lineage)
+        used: list[int] = []
+        if lineage and not self._ends.has_run(lineage, reach):
+            used += strands.last_used_by(lineage)
         used += [] if self._ends.has_reach(reach) else strands.last_used()
         ends = (strands.end_of(one, reach) for one in dict.fromkeys(used))
         return [one for one in ends if one]

@@ -110,7 +110,7 @@ class Store:
             shares, value = tables.strands.shares_of(position), b""
             with suppress(Damaged):
                 if share := shares.get(tables.nodes.field_numbers(position).get(name, -1)):
-                    value = self._sharing.value_at(*share, tables.strands)
+                    value = self._sharing.value_at(*share, may_read, tables.strands)
             # An erasure or a compaction may have come in between.
             return value if shares == tables.strands.shares_of(position) else b""
 

@@ -107,7 +107,6 @@ def test_a_value_is_compared_only_with_what_its_writer_may_read(folder, monkeypa
     )
     with fednode.open(folder) as peer:
         say_as(peer, RUN, RUN, said[:8])
-        # The strand now ends in a run that the first writer may not read.
         say_as(peer, "", f"{RUN}-other", said[:10])
         if not restarts:
             say_as(peer, RUN, RUN, said)
@@ -115,7 +114,35 @@ def test_a_value_is_compared_only_with_what_its_writer_may_read(folder, monkeypa
         with fednode.open(folder) as peer:
             say_as(peer, RUN, RUN, said)
     assert len(compared) == 1 and said[9].encode() not in compared[0]
-    assert sql(folder, "SELECT strand FROM shares ORDER BY node") == [(1,), (1,), (3,)]
+    assert sql(folder, "SELECT strand FROM shares ORDER BY node") == [(1,), (2,), (1,)]
+
+
+@pytest.mark.parametrize("planter", [RUN, ""])
+def test_what_a_token_can_build_on_tells_nothing_of_a_value_that_it_may_not_read(tmp_path, planter):
+    """A value that stays in the database can be the base of edits, and one in an object cannot."""
+    secret, answers = messages(8), []
+    for guess in (secret, messages(8, 1)):
+        folder = init_directory(tmp_path / str(len(answers)), BANK).path
+        configure(folder, object_threshold=8192)
+        with fednode.open(folder) as peer:
+            say_as(peer, planter, RUN, guess)
+        with fednode.open(folder) as peer:
+            say_as(peer, "", f"{BANK}/private", secret)
+            say_as(peer, RUN, RUN, guess + messages(7, 2))
+            store = peer.endpoint._peer.coordinator.partition.store
+            answers.append(bool(store.shared_value(store.size - 1, "messages", RUN.__eq__)))
+    assert answers == [planter == RUN] * 2
+
+
+def test_a_base_is_never_a_value_that_has_just_been_given_its_place(folder):
+    own, others = messages(8), messages(8, 1)
+    with fednode.open(folder) as peer:
+        index, store = say(peer, own).index, peer.endpoint._peer.coordinator.partition.store
+        # As the writer leaves its memory after a compaction and a commit, until both are durable.
+        end = store._sharing._ends.get(1)
+        end = end._replace(value=repr(others).encode(), lineage=f"{BANK}/private")
+        store._sharing._ends.add(1, end, BANK)
+        assert own[0].encode() in store.shared_value(index, "messages", RUN.__eq__)
 
 
 def test_many_chats_that_open_a_run_for_each_turn_are_told_apart(folder):

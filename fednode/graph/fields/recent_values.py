@@ -26,7 +26,7 @@ class RecentValue(NamedTuple, Generic[T]):
 
 
 class RecentValues(Generic[T]):
-    """A `reach` is a lineage under which a value was written by someone who may read all there.
+    """A `reach` is the lineage that a value's writer may read. No other reach finds the value.
 
     One thread at a time may change it, while any others read.
     """
@@ -43,7 +43,7 @@ class RecentValues(Generic[T]):
         # The next turn will have rewritten the very end.
         end = (len(recent.value) - _ENDING // 4) // _ENDING * _ENDING
         cues: list[Hashable] = [
-            recent.lineage,
+            (reach, recent.lineage),
             (reach,),
             (reach, recent.value[end - _ENDING : end]),
         ]
@@ -68,8 +68,8 @@ class RecentValues(Generic[T]):
     def get(self, key: Hashable) -> RecentValue[T] | None:
         return held[0] if (held := self._values.get(key)) else None
 
-    def has_run(self, lineage: str) -> bool:
-        return lineage in self._keys_by_cue
+    def has_run(self, lineage: str, reach: str) -> bool:
+        return (reach, lineage) in self._keys_by_cue
 
     def has_reach(self, reach: str) -> bool:
         return (reach,) in self._keys_by_cue
@@ -80,7 +80,8 @@ class RecentValues(Generic[T]):
         last = len(value) // _ENDING * _ENDING
         ends = range(last, max(_ENDING, last - _MOST_GROWTH), -_ENDING)
         endings = ((reach, value[end - _ENDING : end]) for end in ends)
-        for cue in (next(filter(self._keys_by_cue.__contains__, endings), None), lineage, (reach,)):
+        ending = next(filter(self._keys_by_cue.__contains__, endings), None)
+        for cue in (ending, (reach, lineage), (reach,)):
             for key in self._keys_by_cue.get(cue, ()):
                 if key not in seen and (recent := self.get(key)):
                     seen.add(key)

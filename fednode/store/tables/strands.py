@@ -2,6 +2,7 @@
 
 A strand is a series of pieces, each one splice. A field's share names a piece: its value is what
 the strand gives up to there. The body's own row keeps the rest of the field, with its salt.
+Its writer's reach is a prefix of the node's lineage, so the share has only the length of that.
 
 Invariant: a byte of a piece is zero unless it is part of some share's value.
 """
@@ -17,12 +18,11 @@ from fednode.errors import Damaged
 from fednode.graph.fields.recent_values import MOST_COMPARED, RecentValue
 from fednode.graph.fields.splices import Splice, spliced, surviving, weight_of
 from fednode.graph.fields.values import SHARED_SIZES
-from fednode.graph.names import is_under
 from fednode.store.sql.database import Row, Session
 from fednode.store.tables.values import PIECES, flag_shuffled
 
 ADD_PIECE = "INSERT INTO pieces VALUES (?, ?, ?, ?, ?)"
-ADD_SHARE = "INSERT INTO shares VALUES (?, ?, ?, ?, ?)"
+ADD_SHARE = "INSERT INTO shares VALUES (?, ?, ?, ?, ?, ?)"
 # How much longer a node's body is than its row, or NULL if it shares nothing.
 SPARED = "(SELECT CAST(sum(spared) AS BIGINT) FROM shares WHERE node = nodes.position)"
 
@@ -79,15 +79,18 @@ class Strands:
         return list(dict.fromkeys(strand for strand, _ in shares))[:MOST_COMPARED]
 
     def end_of(self, strand: int, reach: str) -> RecentValue[StrandEnd] | None:
-        """None unless its last value is of a run under `reach`."""
+        """None unless it was written with just that reach."""
         row = self._session.one(
-            "SELECT name FROM nodes JOIN lineages ON number = lineage WHERE position = "
-            "(SELECT node FROM shares WHERE strand = ? ORDER BY piece DESC LIMIT 1)",
+            "SELECT (SELECT name FROM nodes JOIN lineages ON number = lineage "
+            "WHERE position = node), reach_length FROM shares WHERE strand = ? "
+            "ORDER BY piece DESC LIMIT 1",
             (strand,),
         )
+        if not (row and row[0] and row[1] == len(reach) and row[0].startswith(reach)):
+            return None
         # A damaged strand must not stop its run, which starts another.
         with suppress(Damaged):
-            if row and is_under(row[0], reach) and (pieces := self._pieces(strand, 0, _END)):
+            if pieces := self._pieces(strand, 0, _END):
                 place = StrandEnd(strand, max(pieces), weight_of(pieces.values()))
                 return RecentValue(spliced(pieces.values()), row[0], place)
         return None
