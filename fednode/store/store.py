@@ -18,6 +18,7 @@ from fednode.store.blobs.shelves import Shelves
 from fednode.store.descendants import RecentWalks
 from fednode.store.scrubbing import Scrub
 from fednode.store.sql.database import Database
+from fednode.store.tables.access import StoredToken
 from fednode.store.tables.nodes import NodeEntry, Wants
 from fednode.store.transaction import Owner, Tables, Transaction
 from fednode.store.writer import Writer
@@ -29,6 +30,7 @@ T = TypeVar("T")
 READER_PATIENCE_SECONDS = 600
 
 _IDLE_READERS = 8
+_REMEMBERED_TOKENS = 10_000
 _log = logging.getLogger(__name__)
 
 
@@ -113,6 +115,18 @@ class Store:
                     value = self._sharing.value_at(*share, may_read, tables.strands)
             # An erasure or a compaction may have come in between.
             return value if shares == tables.strands.shares_of(position) else b""
+
+    def token(self, digest: bytes) -> StoredToken | None:
+        """Remembered, since a read for each call would end every burst of commits."""
+        # Taken before the read, so that what a revocation overtakes is put where nobody looks.
+        known = self._writer.tokens
+        if (token := known.get(digest)) is None:
+            with self.reading() as tables:
+                token = tables.secrets.token(digest)
+            # In a shared store, the peer that has taken over may revoke it.
+            if token is not None and not self.is_shared and len(known) < _REMEMBERED_TOKENS:
+                known[digest] = token
+        return token
 
     def write(self, work: Callable[[Transaction], T]) -> T:
         return self._writer.submit(work)

@@ -15,6 +15,7 @@ from typing import Any, Generic, TypeVar
 
 from fednode.errors import Closed, FednodeError, Fenced, Overloaded, StorageFailure
 from fednode.store.growth import Growth
+from fednode.store.tables.access import StoredToken
 from fednode.store.transaction import Transaction
 from fednode.tlog.frontier import Frontier
 
@@ -48,6 +49,8 @@ class Writer:
         self._connections = transaction.session.connections
         self.durable = transaction.frontier.copy()
         self.growth = Growth(self.durable.size)
+        # Those that readers have looked up. It is replaced before a revocation is answered.
+        self.tokens: dict[bytes, StoredToken] = {}
 
     def submit(self, work: Callable[[Transaction], T]) -> T:
         """Runs `work` whole or not at all, and returns once what it wrote is durable."""
@@ -162,6 +165,9 @@ class Writer:
                 self._roll_back()
             if not isinstance(error, Exception):
                 raise
+        finally:
+            if transaction.secrets.has_revoked:
+                self.tokens, transaction.secrets.has_revoked = {}, False
 
     def _attempt(self, job: _Job[Any], *, alone: bool) -> None:
         """A job that fails takes back its own writes only."""

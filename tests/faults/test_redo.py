@@ -14,12 +14,17 @@ from random import Random
 import pytest
 
 import fednode
-from fednode.errors import StorageFailure, StoreBusy
+from fednode.errors import StorageFailure, StoreBusy, Unauthenticated
+from fednode.partition.auth.caller import THE_OWNER, Caller
+from fednode.partition.auth.credentials import id_of
 from fednode.peer.directory import init_directory
+from fednode.peer.directory_lock import EMBEDDED
+from fednode.peer.open import OpenPeer
 from fednode.store.sql import redo_file, sqlite_writer
 from fednode.store.sql.redo_file import BLOCK_BYTES
 from fednode.store.sql.sqlite import Sqlite
 from fednode.store.sql.sqlite_session import SqliteSession
+from fednode.v1 import api_pb2 as api
 from tests.faults.crashes import ONE_BURST, ROOT
 from tests.faults.load import Told, proposal
 from tests.support.peers import BANK, cli
@@ -357,3 +362,16 @@ def test_an_erased_value_is_in_no_record(tmp_path):
         assert holders() == ["store.sqlite-redo"]
         peer.erase(node.ref, ["text"])
         assert holders() == []
+
+
+def test_an_agents_token_ends_no_burst_and_is_still_revoked_at_once(tmp_path):
+    with closing(OpenPeer(init_directory(tmp_path, BANK).path, EMBEDDED)) as peer:
+        access = peer.coordinator.partition.access
+        secret = access.create_token(Caller("agent", "payer"), "operator")
+        for at in range(20):
+            step = api.Proposal(kind="prompt", lineage=f"{BANK}/run", name=str(at))
+            peer.coordinator.commit([step], access.caller(secret))
+        assert (tmp_path / "store.sqlite-redo").exists()
+        access.revoke_token(id_of(secret), THE_OWNER, "operator", frozen=False)
+        with pytest.raises(Unauthenticated, match="was revoked"):
+            access.caller(secret)

@@ -113,8 +113,7 @@ class TokensAndGrants:
         }
 
     def caller(self, secret: str) -> Caller:
-        with self._store.reading() as tables:
-            token = tables.secrets.token(_digest(secret))
+        token = self._store.token(_digest(secret))
         if token is None:
             raise Unauthenticated(f"{self._partition} does not know this token")
         if not token.is_live(self._events.clock()):

@@ -34,6 +34,8 @@ class Secrets:
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        # Since the writer last asked.
+        self.has_revoked = False
 
     def token(self, digest: bytes) -> StoredToken | None:
         sql = f"SELECT {_COLUMNS} FROM tokens WHERE digest = ?"
@@ -55,6 +57,7 @@ class Secrets:
 
     def revoke_token(self, digest: bytes, time: int) -> None:
         sql = "UPDATE tokens SET revoked = ? WHERE digest = ? AND revoked IS NULL"
+        self.has_revoked = True
         self._session.run(sql, (time, digest))
 
     def grant(self, digest: bytes) -> int | None:
