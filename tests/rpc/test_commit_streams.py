@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 
 import grpc
 import pytest
@@ -26,6 +27,8 @@ from fednode.v1.stream_pb2 import StreamServiceCommitRequest
 from tests.support.operations import channel_to
 from tests.support.peers import BANK, eventually
 from tests.support.ports import free_address
+
+RUN = f"{BANK}/run"
 
 
 @pytest.fixture(autouse=True)
@@ -286,18 +289,99 @@ def test_no_thread_of_a_stream_is_left_when_a_fork_begins(port):
     commit(port, "b")
 
 
-def test_a_token_that_is_revoked_is_refused_on_its_open_stream(tmp_path):
-    def step():
-        return agent.commit(fednode.Proposal("tool", f"{BANK}/run", "work")).ref
+def test_a_program_s_end_waits_for_no_thread_of_a_busy_stream(port, monkeypatch):
+    awaited = []
+    with slow_commit(port), monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "join", lambda thread, _seconds: awaited.append(thread))
+        sending._end_idle_streams()
+    assert awaited == []
 
-    with LocalFederation(tmp_path, [BANK]) as peers:
-        peers.start()
-        with fednode.connect(peers[BANK]) as owner:
-            made = owner.create_token("agent", "clerk", out=tmp_path / "token")
-            with fednode.connect(tmp_path / "token") as agent:
-                stored = [step(), step()]
-                assert sending._OPEN
-                owner.revoke_token(made)
-                with pytest.raises(errors.Unauthenticated, match="revoked"):
-                    step()
-            assert [node.ref for node in owner.query(f"{BANK}/run")] == stored
+
+def test_an_answer_that_is_read_after_its_stream_has_ended_is_not_lost(port):
+    request = api.CommitRequest(proposals=[api.Proposal(name="a")])
+    with raw_stream(port) as (requests, call):
+        requests.put(StreamServiceCommitRequest(request=request).SerializeToString())
+        eventually(lambda: port.heard)
+        port.streams.close()
+        eventually(lambda: not port.streams.threads.calls)
+        assert len(list(call)) == 1
+
+
+def test_closing_ends_a_commit_under_way_and_every_stream(port):
+    with slow_commit(port) as slow:
+        commit(port, "a")
+        port.remote.close()
+        assert isinstance(slow.exception(60), errors.Closed)
+    eventually(lambda: not port.streams.threads.calls and not sending._OPEN)
+
+
+class TestServedPeer:
+    @pytest.fixture
+    def owner(self, tmp_path):
+        with LocalFederation(tmp_path, [BANK]) as self.peers:
+            self.peers.start()
+            with fednode.connect(self.peers[BANK]) as owner:
+                yield owner
+
+    def commit_until_refused(self, owner, token, end, error, match):
+        """Commits without a pause, so that one stream stays open while `end` takes effect."""
+        stored, streams, has_ended = [], set(), threading.Event()
+
+        def work():
+            while True:
+                was_late = has_ended.is_set()
+                stored.append(agent.commit(fednode.Proposal("tool", RUN, "work")).ref)
+                streams.update(sending._OPEN)
+                assert not was_late
+
+        with ThreadPoolExecutor(1) as pool, fednode.connect(token) as agent:
+            working = pool.submit(work)
+            eventually(lambda: streams or working.done())
+            end()
+            has_ended.set()
+            with pytest.raises(error, match=match):
+                working.result(60)
+        assert streams
+        assert [node.ref for node in owner.query(RUN)] == stored
+
+    def test_a_revoked_token_is_refused_on_its_open_stream(self, owner, tmp_path):
+        made = owner.create_token("agent", "clerk", out=(token := tmp_path / "token"))
+        revoke = partial(owner.revoke_token, made)
+        self.commit_until_refused(owner, token, revoke, errors.Unauthenticated, "revoked")
+
+    def test_an_expired_token_is_refused_on_its_open_stream(self, owner, tmp_path):
+        owner.create_token("agent", "clerk", expires="4s", out=(token := tmp_path / "token"))
+        expire = partial(eventually, lambda: owner.tokens()[-1]["state"] == "expired")
+        self.commit_until_refused(owner, token, expire, errors.Unauthenticated, "expired at")
+
+    def test_a_freeze_is_felt_on_an_open_stream(self, owner, tmp_path):
+        owner.create_token("agent", "clerk", out=(token := tmp_path / "token"))
+        self.commit_until_refused(owner, token, owner.find_final_head, errors.Frozen, None)
+
+
+def test_a_new_certificate_spares_an_open_stream_as_it_does_its_connection(monkeypatch):
+    shown = []
+
+    def changing(identity):
+        shown.append(identity)
+        return server.changing_tls(lambda: shown[-1])
+
+    monkeypatch.setattr(serving, "IDLE_SECONDS", 600)
+    monkeypatch.setattr(server, "tls", changing)
+    with serving_port() as port:
+        commit(port, "a")
+        shown.append(TlsIdentity(*new_certificate(BANK)))
+        commit(port, "b")
+        commit(port, "large", actor="x" * methods.MOST_STREAMED_BYTES)
+        port.remote = Remote(port.token, 0)
+        with closing(port.remote), pytest.raises(errors.UnpinnedCertificate):
+            commit(port, "old pin")
+        renewed = AccessToken(
+            partition=BANK,
+            address=port.token.address,
+            certificate=shown[-1].certificate_pem.decode(),
+            secret="s",
+        )
+        with closing(Remote(renewed, 0)) as port.remote:
+            commit(port, "c")
+        assert port.ways == ["a by stream", "b by stream", "large by call", "c by stream"]

@@ -135,13 +135,21 @@ class SentStreams:
 
 
 def _end_idle_streams() -> None:
-    for stream in _OPEN.copy():
-        if stream.origin.is_here and not stream.is_busy:
-            stream.cancel()
-            stream.ended.wait(_END_SECONDS)
-    for thread in threading.enumerate():
-        if thread.name == _THREAD_NAME:
-            thread.join(_END_SECONDS)
+    def seconds_left() -> float:
+        return max(0.0, deadline - time.monotonic())
+
+    deadline = time.monotonic() + _END_SECONDS
+    ours = [stream for stream in _OPEN.copy() if stream.origin.is_here]
+    idle = [stream for stream in ours if not stream.is_busy]
+    for stream in idle:
+        stream.cancel()
+    for stream in idle:
+        stream.ended.wait(seconds_left())
+    # The threads of a busy stream would not end.
+    if len(idle) == len(ours):
+        for thread in threading.enumerate():
+            if thread.name == _THREAD_NAME:
+                thread.join(seconds_left())
 
 
 GRPC.once_shut.append(_end_idle_streams)
