@@ -71,8 +71,7 @@ def decide(case: Case) -> Ruling:
 
     ruling.quorum = quorum = None if is_approval else quorum_of(case)
     waits = False
-    is_bound = (BINDING, "") in case.cited and not (is_approval or is_bare_no(case))
-    for breach in breaches(case) if is_bound else ():
+    for breach in () if is_approval or is_bare_no(case) else breaches(case):
         failure = builtin(breach.rule, breach.reason)
         if not (breach.approvable and answers_breach(quorum, failure)):
             ruling.failures.append(failure)
