@@ -14,7 +14,7 @@ from random import Random
 import pytest
 
 import fednode
-from fednode.errors import StorageFailure, StoreBusy, Unauthenticated
+from fednode.errors import Damaged, StorageFailure, StoreBusy, Unauthenticated
 from fednode.partition.auth.caller import THE_OWNER, Caller
 from fednode.partition.auth.credentials import id_of
 from fednode.peer.directory import init_directory
@@ -106,6 +106,18 @@ def test_a_record_that_is_torn_anywhere_costs_only_itself(numbers):
         path = numbers.crashed()
         path.with_name("store-redo").write_bytes(data)
         assert recovered(path) == [0, 1, 2]
+
+
+def test_damage_before_the_last_record_is_reported_and_the_file_is_kept(numbers):
+    numbers.add(1, 2, 3)
+    path = numbers.crashed()
+    data = bytearray(numbers.redo.read_bytes())
+    data[BLOCK_BYTES + 20] ^= 1
+    path.with_name("store-redo").write_bytes(data)
+    for opening in (Sqlite(path).snapshot, Sqlite(path).writer):
+        with pytest.raises(Damaged, match="is damaged at byte 4,096"):
+            opening()
+    assert path.with_name("store-redo").read_bytes() == data
 
 
 def test_records_fit_one_state_of_the_database_only(numbers):

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from msgspec import msgpack
 
-from fednode.errors import StorageFailure, StoreBusy
+from fednode.errors import Damaged, StorageFailure, StoreBusy
 from fednode.file_writing import lock_file, sync_data, sync_directory
 from fednode.processes import in_children
 from fednode.store.sql.database import Params
@@ -59,13 +59,17 @@ class RedoFile:
                 return []
         found: list[bytes] = []
         at = 0
-        while at + _HEAD.size <= len(data):
-            length, checksum = _HEAD.unpack_from(data, at)
-            record = data[at + _HEAD.size : at + _HEAD.size + length]
-            if not record or checksum != _checksum(epoch, at, record):
-                break
+        while record := _record_at(data, at, epoch):
             found += msgpack.decode(record)
-            at += _padded(length)
+            at += _padded(len(record))
+        # Each record is synced before the next is begun, so only the last can be torn.
+        later = range(at + BLOCK_BYTES, len(data), BLOCK_BYTES)
+        if any(_record_at(data, start, epoch) for start in later) and not self.has_writer():
+            raise Damaged(
+                f"{self._path} is damaged at byte {at:,}, and holds acknowledged commits",
+                remedy="Keep a copy of it. Deleting it lets the peer open without its commits, "
+                "which are those of the last fifth of a second before the peer died.",
+            )
         return found
 
     def has_writer(self) -> bool:
@@ -141,6 +145,17 @@ class RedoFile:
 
     def _failure(self, error: OSError) -> StorageFailure:
         return StorageFailure(f"{self._path}: {error.strerror}")
+
+
+def _record_at(data: bytes, at: int, epoch: int) -> bytes:
+    """Empty if it is torn, or is of another epoch."""
+    if at + _HEAD.size > len(data):
+        return b""
+    length, checksum = _HEAD.unpack_from(data, at)
+    if at + _HEAD.size + length > len(data):
+        return b""
+    record = data[at + _HEAD.size : at + _HEAD.size + length]
+    return record if checksum == _checksum(epoch, at, record) else b""
 
 
 def _checksum(epoch: int, at: int, record: bytes) -> int:
