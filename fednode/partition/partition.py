@@ -11,7 +11,7 @@ from fednode.admission.state import POLICY, REVOCATION
 from fednode.errors import BadManifest, FednodeError, Lapsed, LimitExceeded, NotApproved, NotFound
 from fednode.graph import kinds
 from fednode.graph.body import holds_values
-from fednode.graph.fields.values import check_proposed, encode_fields
+from fednode.graph.fields.values import Unparsed, check_proposed, encode_fields
 from fednode.graph.hashing import Algorithm
 from fednode.graph.names import own_lineage
 from fednode.graph.proposal import MAX_PROPOSALS
@@ -48,12 +48,12 @@ _READ_BY_RULES = (kinds.MUTATION, kinds.BINDING)
 Resolver = Callable[[set[Ref]], Mapping[Ref, ForeignNode]]
 
 
-def check_received(proposals: Sequence[api.Proposal]) -> None:
+def check_received(proposals: Sequence[api.Proposal], unparsed: Mapping[int, Unparsed]) -> None:
     """For proposals that another program encoded."""
     _check_count(proposals)
     for index, proposal in enumerate(proposals):
         try:
-            check_proposed(proposal.fields[:])
+            check_proposed(proposal.fields[:], unparsed.get(index))
         except FednodeError as error:
             raise _naming(error, index, len(proposals)) from None
 

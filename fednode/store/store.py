@@ -102,19 +102,23 @@ class Store:
             spared = self._sharing.spares(lineage, reach, body, tables.strands)
         return self.bodies.is_large(size - spared)
 
-    def shared_value(self, position: int, name: str, may_read: Callable[[str], bool]) -> bytes:
-        """A field's value if it lies in a strand and its run may be read, or else empty."""
+    def shared_value(
+        self, position: int, name: str, may_read: Callable[[str], bool]
+    ) -> tuple[int, bytes] | None:
+        """A field's encoding and value, if it lies in a strand and its run may be read."""
         if position >= self.size:
-            return b""
+            return None
         with self.reading() as tables:
             if not may_read(tables.nodes.at(position).header.core.lineage):
-                return b""
-            shares, value = tables.strands.shares_of(position), b""
+                return None
+            shares, found = tables.strands.shares_of(position), None
             with suppress(Damaged):
-                if share := shares.get(tables.nodes.field_numbers(position).get(name, -1)):
+                number, encoding = tables.nodes.numbers_and_encodings(position).get(name, (-1, 0))
+                if share := shares.get(number):
                     value = self._sharing.value_at(*share, may_read, tables.strands)
+                    found = (encoding, value) if value else None
             # An erasure or a compaction may have come in between.
-            return value if shares == tables.strands.shares_of(position) else b""
+            return found if shares == tables.strands.shares_of(position) else None
 
     def token(self, digest: bytes) -> StoredToken | None:
         """Remembered, since a read for each call would end every burst of commits."""

@@ -142,7 +142,7 @@ def test_a_base_is_never_a_value_that_has_just_been_given_its_place(folder):
         end = store._sharing._ends.get(1)
         end = end._replace(value=repr(others).encode(), lineage=f"{BANK}/private")
         store._sharing._ends.add(1, end, BANK)
-        assert own[0].encode() in store.shared_value(index, "messages", RUN.__eq__)
+        assert own[0].encode() in store.shared_value(index, "messages", RUN.__eq__)[1]
 
 
 def test_many_chats_that_open_a_run_for_each_turn_are_told_apart(folder):

@@ -35,6 +35,8 @@ UNBOUND = 255
 # A shorter value would save less than sharing costs, and a longer one would hold up the writer.
 SHARED_SIZES = range(2**11, 2**22 + 1)
 
+# By a field's number, JSON that is valid exactly if the field's value is.
+Unparsed = dict[int, bytes]
 
 # Fields that fednode adds to a node. No proposal may use the prefix for its own.
 RESERVED_PREFIX = "fednode:"
@@ -176,12 +178,30 @@ def checked_value(field: pb.Field) -> Any:
     return value
 
 
-def check_proposed(fields: list[pb.Field]) -> None:
+def check_proposed(fields: list[pb.Field], unparsed: Unparsed | None = None) -> None:
     """As `check_encoded`, but what a node could not hold is refused before it is parsed."""
     in_json = [field for field in fields if field.encoding != BYTES]
     if len(fields) > MAX_FIELDS or sum([len(field.value) for field in in_json]) > MAX_JSON_VALUES:
         check_new_fields(fields)
-    check_encoded(in_json)
+    if unparsed:
+        fields = [
+            pb.Field(name=one.name, encoding=one.encoding, value=unparsed[at])
+            if at in unparsed
+            else one
+            for at, one in enumerate(fields)
+        ]
+    check_encoded(fields)
+
+
+def beyond(checked: bytes, value: bytes) -> bytes:
+    """Given valid JSON, some that is valid exactly if `value` is. For a chat, the new turn."""
+    if value == checked:
+        return b"0"
+    end = len(checked) - 1
+    has_items = checked.endswith(b"]") and checked[end - 1] not in b"[ \t\r\n"
+    if has_items and value.startswith(memoryview(checked)[:end]) and value.startswith(b",", end):
+        return b"[0" + value[end:]
+    return value
 
 
 def without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

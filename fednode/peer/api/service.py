@@ -15,6 +15,7 @@ from fednode.admission.new_policies import parse_new_policy
 from fednode.errors import Forbidden, Frozen, InvalidInput
 from fednode.federation.delegation_messages import receive
 from fednode.federation.status import status_of
+from fednode.graph.fields.values import Unparsed
 from fednode.graph.names import check_name
 from fednode.graph.refs import Ref
 from fednode.graph.times import SECOND
@@ -87,11 +88,16 @@ class ApiService(MembershipCalls, ErasureCalls, TotalCalls, ApprovalCalls, Servi
             )
 
     def commit(self, caller: Caller, request: api.CommitRequest) -> api.CommitResponse | HandedOver:
-        if any(proposal.spliced for proposal in request.proposals):
-            with self._rebuilder.whole(request, self.coordinator.partition.store, caller):
-                return self.commit(caller, request)
+        if not any(proposal.spliced for proposal in request.proposals):
+            return self._commit(caller, request, {})
+        with self._rebuilder.whole(request, self.coordinator.partition.store, caller) as unparsed:
+            return self._commit(caller, request, unparsed)
+
+    def _commit(
+        self, caller: Caller, request: api.CommitRequest, unparsed: dict[int, Unparsed]
+    ) -> api.CommitResponse | HandedOver:
         if not self.embedded:
-            check_received(request.proposals)
+            check_received(request.proposals, unparsed)
         receipts = self.coordinator.commit(request.proposals, caller)
         if self.on_commit is not None:
             self.on_commit(receipts)

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 from fednode.errors import InvalidInput, LimitExceeded, NotFound
 from fednode.graph.fields.splices import MOST_SPLICES, Splice, spliced
-from fednode.graph.fields.values import SHARED_SIZES
+from fednode.graph.fields.values import BYTES, JSON, SHARED_SIZES, Unparsed, beyond
 from fednode.graph.proposal import MAX_REQUEST_BYTES
 from fednode.partition.auth.caller import Caller
 from fednode.store.store import Store
@@ -30,30 +30,40 @@ class Rebuilder:
         self._held = 0
 
     @contextmanager
-    def whole(self, request: api.CommitRequest, store: Store, caller: Caller) -> Iterator[None]:
-        """Changes the request, whose new bytes are counted until the block ends."""
+    def whole(
+        self, request: api.CommitRequest, store: Store, caller: Caller
+    ) -> Iterator[dict[int, Unparsed]]:
+        """Changes the request, whose new bytes are counted until the block ends.
+
+        Gives what is left to parse of those values, by the proposal's number.
+        """
         taken = 0
+        unparsed: dict[int, Unparsed] = {}
         try:
-            for proposal in request.proposals:
+            for number, proposal in enumerate(request.proposals):
                 for edits in proposal.spliced:
-                    base = store.shared_value(edits.base_index, edits.base_field, caller.sees)
+                    stored = store.shared_value(edits.base_index, edits.base_field, caller.sees)
+                    encoding, base = stored or (BYTES, b"")
                     with self._lock:
                         self._held += len(base)
                         taken += len(base)
                         has_room = taken <= _BASES_OF_A_REQUEST and self._held <= _BASES_AT_ONCE
                     if not (base and has_room):
                         raise _cannot_rebuild()
-                    _rebuild(proposal, edits, base)
+                    value = _rebuild(proposal, edits, base)
+                    is_json = encoding == edits.encoding == JSON
+                    rest = beyond(base, value) if is_json else value
+                    unparsed.setdefault(number, {})[edits.field] = rest
                 proposal.ClearField("spliced")
             if request.ByteSize() > MAX_REQUEST_BYTES:
                 raise LimitExceeded(f"one request may have at most {MAX_REQUEST_BYTES >> 20} MiB")
-            yield
+            yield unparsed
         finally:
             with self._lock:
                 self._held -= taken
 
 
-def _rebuild(proposal: api.Proposal, edits: api.SplicedValue, base: bytes) -> None:
+def _rebuild(proposal: api.Proposal, edits: api.SplicedValue, base: bytes) -> bytes:
     if edits.field >= len(proposal.fields) or len(edits.splices) > MOST_SPLICES:
         raise InvalidInput(
             f"a spliced value needs a field of its proposal, and at most {MOST_SPLICES} splices"
@@ -64,6 +74,7 @@ def _rebuild(proposal: api.Proposal, edits: api.SplicedValue, base: bytes) -> No
         raise _cannot_rebuild()
     field = proposal.fields[edits.field]
     field.encoding, field.value = edits.encoding, value
+    return value
 
 
 def _cannot_rebuild() -> NotFound:

@@ -180,14 +180,14 @@ class Nodes:
                     raise
                 failed = row
 
-    def field_numbers(self, position: int) -> dict[str, int]:
-        """By name. They are not checked against the header."""
+    def numbers_and_encodings(self, position: int) -> dict[str, tuple[int, int]]:
+        """Of its fields, by name. They are not checked against the header."""
         row = self._session.one(f"SELECT coalesce(revised, body) {_WITH_EXTENTS} = ?", (position,))
         try:
             fields = pb.Body.FromString(row[0] if row else b"").fields
         except (DecodeError, TypeError):
             raise Damaged(f"the fields of entry {position} cannot be read") from None
-        return {one.name: at for at, one in enumerate(fields)}
+        return {one.name: (at, one.encoding) for at, one in enumerate(fields)}
 
     def _shelf_of(self, name: str) -> Objects:
         # A reader's thread may be leading a group of others' commits, which must not wait.

@@ -1,6 +1,7 @@
 """A long value travels as edits to a stored one, which gives a token nothing that it lacked."""
 
 import hashlib
+import json
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 
@@ -75,6 +76,32 @@ def test_the_rebuilt_value_is_checked_as_a_whole_one_is(served, lineage):
         value = b"[" + added[: -2 * 2000] + many[1:]
         splices = [{"start": 1, "added": added[: -2 * 2000]}]
         send_edits(bank, lineage, base, value, splices, encoding=JSON)
+
+
+def test_a_list_that_goes_on_is_accepted_only_if_all_of_it_is_json(served, lineage):
+    bank, said = served.bank, messages(4)
+
+    def extend(index, base, added):
+        splices = [{"start": len(base) - 1, "removed": 1, "added": added}]
+        return send_edits(bank, lineage, index, base[:-1] + added, splices, encoding=JSON)
+
+    index, base = store(bank, lineage, said).index, json.dumps(said, separators=",:").encode()
+    assert extend(index, base, b',{"a":1}]').fields == {"a": [*said, {"a": 1}]}
+    deep = b"," + b"[" * 200 + b"]" * 201
+    for added in (b",]", b",1", b".5]", b"1]", b",1]]", b',{"a":1,"a":2}]', b',"\xff"]', deep):
+        with rejected(bank, "unencodable-field"):
+            extend(index, base, added)
+    # Nothing has parsed a base of raw bytes.
+    raw = b"{" + base[1:]
+    index = store(bank, lineage, raw).index
+    for added in (b"]", b",1]"):
+        with rejected(bank, "unencodable-field"):
+            extend(index, raw, added)
+    empty = b"[" + b" " * 3000 + b"]"
+    splices = [{"removed": len(raw), "added": empty}]
+    index = send_edits(bank, lineage, index, empty, splices, encoding=JSON).index
+    with rejected(bank, "unencodable-field"):
+        extend(index, empty, b",1]")
 
 
 def test_a_small_request_cannot_make_the_peer_hold_much(served, lineage):
