@@ -15,6 +15,7 @@ from typing import Any
 from fednode.errors import InvalidInput, LimitExceeded
 from fednode.graph import kinds
 from fednode.graph.fields.argument_types import CALLS, RECEIVER, Receiver, Types, types_of
+from fednode.graph.fields.json_forms import measured
 from fednode.graph.fields.values import TYPES_FIELD, encode_fields, hide_figures
 from fednode.graph.names import check_name
 from fednode.graph.node import Node
@@ -116,6 +117,9 @@ class Proposal:
                 receiver = given.pop(RECEIVER)
             if isinstance(given.get(TYPES_FIELD), Types):
                 types = given.pop(TYPES_FIELD)
+        if self.kind == kinds.PROMPT and isinstance(given, dict):
+            # One look at a history serves for its size and its types.
+            given = {name: measured(value) for name, value in given.items()}
         encoded = encode_fields(given)
         if self.kind == kinds.PROMPT:
             hide_figures(encoded)

@@ -14,6 +14,7 @@ import hashlib
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -84,6 +85,16 @@ class WrittenNumber(Decimal):
     def is_float(self) -> bool:
         """As 10.50 is. It is stored as written, and rules can do arithmetic with it."""
         return Decimal(repr(float(self.text))) == self and not self.text.endswith(DECIMAL_MARK)
+
+
+class PlainList(list[Any]):
+    """A long list that `measured` has found plain, so that its step need not look again.
+
+    Its parts are still the program's own, so it is encoded at once, and never kept.
+    """
+
+    __slots__ = ("size",)
+    size: int
 
 
 class Former:
@@ -215,12 +226,41 @@ class Former:
         return secret
 
 
+def measured(value: Any) -> Any:
+    """A `PlainList` in the place of a long list of plain JSON. Any other value as it is."""
+    if type(value) is not list or not (size := plain_size(value)):
+        return value
+    plain = PlainList(value)
+    plain.size = size
+    return plain
+
+
+def measured_form(value: Any) -> Any:
+    """As `measured`, and also for models whose fields are plain JSON, such as messages."""
+    if type(value) is not list or len(value) < _FEWEST_PLAIN_ITEMS:
+        return value
+    readers = {kind: _parts_reader(kind) for kind in set(map(type, value)) if _is_record(kind)}
+    with suppress(AttributeError):
+        rows = [read(one) if (read := readers.get(type(one))) else one for one in value]
+        if type(form := measured(rows)) is PlainList:
+            return form
+    return value
+
+
+def _is_record(kind: type) -> bool:
+    """A model whose form is a dict of its fields."""
+    is_special = hasattr(kind, "get_secret_value") or dataclasses.is_dataclass(kind)
+    return is_model(kind) and not (is_special or getattr(kind, "__pydantic_root_model__", False))
+
+
 def plain_size(value: Any) -> int:
     """At most the size of its JSON, for a long value of JSON's own types alone. Otherwise 0.
 
     Such a value, as a chat's history usually is, has no secret, class or shape to look for. It is
     read a level at a time by compiled iterators, so no Python runs for each of its parts.
     """
+    if type(value) is PlainList:
+        return value.size
     if type(value) not in (list, dict) or len(value) < _FEWEST_PLAIN_ITEMS:
         return 0
     level, room, size = [value], _MOST_PLAIN_PARTS, 0
@@ -270,18 +310,27 @@ def is_model(kind: type) -> bool:
 def parts_of(value: Any) -> dict[str, Any] | None:
     """The fields of a dataclass or a Pydantic model."""
     kind = type(value)
-    if dataclasses.is_dataclass(kind):
-        parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
-    elif is_model(kind):
-        held = vars(value)
-        parts = {name: held[name] for name in kind.model_fields if name in held}
-        parts |= value.model_extra or {}
-    else:
-        return None
-    for name in excluded_fields(kind):
-        if parts.get(name) is not None:
-            parts[name] = Hidden(parts[name])
-    return parts
+    return _parts_reader(kind)(value) if dataclasses.is_dataclass(kind) or is_model(kind) else None
+
+
+def _parts_reader(kind: Any) -> Callable[[Any], dict[str, Any]]:
+    """It asks the class once, for any number of its objects."""
+    is_dataclass, excluded = dataclasses.is_dataclass(kind), excluded_fields(kind)
+    names = [one.name for one in dataclasses.fields(kind)] if is_dataclass else [*kind.model_fields]
+
+    def read(value: Any) -> dict[str, Any]:
+        if is_dataclass:
+            parts = {name: getattr(value, name) for name in names}
+        else:
+            held = vars(value)
+            parts = {name: held[name] for name in names if name in held}
+            parts |= value.__pydantic_extra__ or {}
+        for name in excluded:
+            if parts.get(name) is not None:
+                parts[name] = Hidden(parts[name])
+        return parts
+
+    return read
 
 
 def excluded_fields(kind: Any) -> list[str]:

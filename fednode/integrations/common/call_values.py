@@ -7,7 +7,7 @@ from typing import Any
 
 from fednode.errors import UnencodableField
 from fednode.graph.fields.argument_types import types_of, unmarked
-from fednode.graph.fields.json_forms import Former, to_text, type_name
+from fednode.graph.fields.json_forms import Former, PlainList, measured_form, to_text, type_name
 from fednode.graph.fields.values import TYPES_FIELD, Unencodable
 
 
@@ -20,7 +20,9 @@ def arguments(given: Mapping[str, Any], *, typed: bool = True) -> dict[str, Any]
     fields = {}
     for name, value in given.items():
         try:
-            fields[name] = value if isinstance(value, bytes) else Former(loose=True).form(value)[0]
+            fields[name] = (
+                value if isinstance(value, bytes | PlainList) else Former(loose=True).form(value)[0]
+            )
         except (TypeError, ValueError) as error:
             raise UnencodableField(
                 f"the argument {name!r} cannot be bound: {error}",
@@ -31,6 +33,11 @@ def arguments(given: Mapping[str, Any], *, typed: bool = True) -> dict[str, Any]
     if types := types_of(given):
         fields[TYPES_FIELD] = types
     return fields
+
+
+def with_history(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Untyped `arguments` that may hold a chat. Encode them at once, since they are no copies."""
+    return arguments({name: measured_form(value) for name, value in given.items()}, typed=False)
 
 
 def result(value: Any) -> Any:

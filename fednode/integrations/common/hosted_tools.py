@@ -92,7 +92,8 @@ def among(tools: Any) -> Iterator[str]:
 
 def added_by(items: Iterable[Any]) -> Iterator[str]:
     """The hosted tools that input items, or a message's blocks, offer in mid-conversation."""
-    for item in map(_as_mapping, items):
+    for one in items:
+        item = one if type(one) is dict else _as_mapping(one)
         if (kind := item.get("type")) == "non_standard":
             yield from added_by([item.get("value")])
         elif kind == "additional_tools":

@@ -8,10 +8,10 @@ from decimal import Decimal
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import SecretStr
+from pydantic import BaseModel, Field, RootModel, SecretStr
 
 from fednode.errors import LimitExceeded
-from fednode.graph.fields.json_forms import plain_size
+from fednode.graph.fields.json_forms import Former, PlainList, measured_form, plain_size
 from fednode.graph.fields.values import encode_fields
 
 CHAT = [{"role": "user", "content": [{"text": "Hello", "notes": [], "score": 0.5}]}] * 8
@@ -38,6 +38,37 @@ def test_json_is_plain_and_no_smaller_than_it_is_said_to_be(value):
 def test_nothing_else_is_plain(odd):
     for value in ([*CHAT, odd], [*CHAT, {"content": [odd]}], dict.fromkeys("abcdefgh", odd)):
         assert not plain_size(value)
+
+
+class Message(BaseModel, extra="allow"):
+    content: object = "Hello"
+
+
+class Signed(Message):
+    key: str | None = Field(None, exclude=True)
+
+
+class Token(Message):
+    def get_secret_value(self):
+        return self.content
+
+
+def test_models_of_plain_json_have_the_form_that_a_walk_gives_as_they_now_are():
+    history = [*CHAT, Message(extra=[1]), Signed(), last := Message(content=[{"n": 1}])]
+    for number in (1, True, 1.0):
+        last.content[0]["n"] = number
+        assert type(form := measured_form(history)) is PlainList
+        assert json.dumps(form) == json.dumps(Former(loose=True).form(history)[0])
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [Signed(key="k"), Token(), RootModel[str]("a"), Message(content=Message()), Message(a={1: 2})],
+    ids=["excluded", "secret", "root", "nested", "key"],
+)
+def test_any_other_model_is_left_for_the_walk(odd):
+    history = [*CHAT, odd]
+    assert measured_form(history) is history
 
 
 @pytest.mark.parametrize("part", ["x" * 2**20, {"x" * 2**20: 1}], ids=["text", "key"])

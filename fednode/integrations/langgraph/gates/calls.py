@@ -130,7 +130,7 @@ class CallGate(BaseCallbackHandler):
         masks.learn_offered(parameters)
         offered = hosted.offered_in_call(call, given.get("messages", ()))
         _check_hosted(site, offered)
-        fields = masks.masked(call_values.arguments(given, typed=False))
+        fields = masks.masked(call_values.with_history(given))
         models = [parameters.get(key) for key in hosted.MODEL_KEYS]
         models.append((call.get("metadata") or {}).get("ls_model_name"))
         if model := next((one for one in models if one and isinstance(one, str)), None):

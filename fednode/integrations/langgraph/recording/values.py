@@ -21,7 +21,7 @@ ROUTE_FIELD = "__goto__"
 def state_fields(state: Any, keys: Collection[str] | None, whole: str) -> dict[str, Any]:
     """A node's input, which its approval binds. Its classes are the checkpoint's to choose."""
     try:
-        return dict(masks.masked(call_values.arguments(_by_key(state, keys, whole), typed=False)))
+        return dict(masks.masked(call_values.with_history(_by_key(state, keys, whole))))
     except UnencodableField as error:
         raise UnencodableField(str(error), remedy="Leave that key out of `state_keys`.") from None
 
