@@ -50,11 +50,18 @@ class Sharing:
         return spared
 
     def value_at(
-        self, strand: int, piece: int, may_read: Callable[[str], bool], strands: Strands
+        self,
+        strand: int,
+        piece: int,
+        encoding: int,
+        may_read: Callable[[str], bool],
+        strands: Strands,
     ) -> bytes:
         end = self._ends.get(strand)
         # The writer may have given these numbers to another's value, in a write that is still open.
-        if end and end.place.piece == piece and may_read(end.lineage):
+        # Raw bytes must not then pass for JSON, which was checked.
+        is_it = end and (end.place.piece, end.place.encoding) == (piece, encoding)
+        if end and is_it and may_read(end.lineage):
             return end.value
         return strands.value_at(strand, piece)
 
@@ -68,6 +75,7 @@ class Sharing:
             self._ends.add(end.place.strand, end, reach)
         for field, value in values.items():
             place = self._continue(value, core.lineage, reach)
+            place = place._replace(encoding=body.fields[field].encoding)
             spared = _size_in_body(body.fields[field]) - _size_in_body(rest.fields[field])
             share = position, field, place.strand, place.piece, spared, len(reach)
             self._session.insert(ADD_SHARE, share)
@@ -86,7 +94,7 @@ class Sharing:
         ends = (one for one in self._ends.candidates(value, lineage, reach) if one.place.strand)
         way = continued(ends, value, lineage)
         if way and way[0].place.weight + weight_of(way[1]) <= _MOST_WEIGHT * len(value):
-            (strand, piece, weight), splices = way[0].place, way[1]
+            (strand, piece, weight, _), splices = way[0].place, way[1]
         else:
             if way:
                 self._ends.remove(way[0].place.strand)

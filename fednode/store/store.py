@@ -115,7 +115,7 @@ class Store:
             with suppress(Damaged):
                 number, encoding = tables.nodes.numbers_and_encodings(position).get(name, (-1, 0))
                 if share := shares.get(number):
-                    value = self._sharing.value_at(*share, may_read, tables.strands)
+                    value = self._sharing.value_at(*share, encoding, may_read, tables.strands)
                     found = (encoding, value) if value else None
             # An erasure or a compaction may have come in between.
             return found if shares == tables.strands.shares_of(position) else None

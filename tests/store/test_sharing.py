@@ -11,6 +11,7 @@ import fednode
 from fednode import Proposal
 from fednode.errors import Damaged, FednodeError
 from fednode.graph.fields.splices import Splice, spliced, splices_between, surviving
+from fednode.graph.fields.values import BYTES
 from fednode.partition.auth.caller import AGENT, Caller
 from fednode.peer.directory import init_directory
 from fednode.store.tables.strands import Strands
@@ -140,9 +141,10 @@ def test_a_base_is_never_a_value_that_has_just_been_given_its_place(folder):
         index, store = say(peer, own).index, peer.endpoint._peer.coordinator.partition.store
         # As the writer leaves its memory after a compaction and a commit, until both are durable.
         end = store._sharing._ends.get(1)
-        end = end._replace(value=repr(others).encode(), lineage=f"{BANK}/private")
-        store._sharing._ends.add(1, end, BANK)
-        assert own[0].encode() in store.shared_value(index, "messages", RUN.__eq__)[1]
+        raw = end.place._replace(encoding=BYTES)
+        for changed in ({"lineage": f"{BANK}/private"}, {"place": raw}):
+            store._sharing._ends.add(1, end._replace(value=repr(others).encode(), **changed), BANK)
+            assert own[0].encode() in store.shared_value(index, "messages", RUN.__eq__)[1]
 
 
 def test_many_chats_that_open_a_run_for_each_turn_are_told_apart(folder):

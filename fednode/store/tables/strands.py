@@ -36,6 +36,8 @@ class StrandEnd(NamedTuple):
     piece: int
     # The cost of reading it.
     weight: int
+    # Of the field that made it. None for one that was read back from the store.
+    encoding: int | None = None
 
 
 def _is_piece(row: Row) -> bool:
