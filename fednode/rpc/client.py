@@ -92,9 +92,8 @@ class Connection:
         self._closed = False
 
     def call(self, request: Message, reply: type[M], seconds: float | None = None) -> M:
-        # A message on a stream has no deadline of its own.
-        if isinstance(request, CommitRequest) and seconds is None:
-            streamed = self._on_stream(request)
+        if isinstance(request, CommitRequest):
+            streamed = self._on_stream(request, seconds)
             if streamed is not None:
                 return cast("M", streamed)
         method, data = methods.method_for(request), request.SerializeToString()
@@ -143,7 +142,7 @@ class Connection:
         if (channel := self._channel) is not None and self._origin.is_here:
             channel.close()
 
-    def _on_stream(self, request: CommitRequest) -> Message | None:
+    def _on_stream(self, request: CommitRequest, seconds: float | None) -> Message | None:
         """None if the commit was not begun. Threads may miscount, which only moves the change."""
         last, self._last_commit = self._last_commit, time.monotonic()
         self._in_a_row = self._in_a_row + 1 if self._last_commit - last < _PAUSE_SECONDS else 1
@@ -152,7 +151,7 @@ class Connection:
         channel = self._open()
         try:
             with GRPC:
-                return self._streams.commit(channel, self._bearer(), request)
+                return self._streams.commit(channel, self._bearer(), request, seconds)
         except DecodeError:
             raise Malformed(f"the answer of {self._who} does not parse") from None
         except (grpc.RpcError, ValueError) as error:

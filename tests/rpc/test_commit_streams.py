@@ -177,6 +177,18 @@ def test_a_slow_commit_holds_up_no_other(port):
     assert port.ways == ["slow by stream", "a by stream"]
 
 
+def test_a_commit_with_a_deadline_takes_a_stream_and_ends_when_that_passes(port):
+    def within(seconds, name):
+        request = api.CommitRequest(proposals=[api.Proposal(name=name)])
+        return port.remote.call_within(seconds, request, api.CommitResponse).receipts[0].detail
+
+    assert within(600, "a") == "a"
+    with pytest.raises(errors.NoAnswer):
+        within(0.05, "slow")
+    assert within(600, "b") == "b"
+    assert port.ways[0] == "a by stream"
+
+
 def test_a_commit_counts_against_the_limit_and_an_idle_stream_does_not():
     with serving_port(most_calls=1) as port, raw_stream(port) as (requests, call):
         eventually(lambda: port.streams._open)

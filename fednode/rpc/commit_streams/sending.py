@@ -7,6 +7,7 @@ threads inside its core while a stream is open, which a fork would tear, so none
 from __future__ import annotations
 
 import atexit
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -29,6 +30,8 @@ _MOST_REQUEST_BYTES = methods.MOST_STREAMED_BYTES - 4
 # After a peer has had no stream to give.
 _SHUN_SECONDS = 10.0
 _END_SECONDS = 1.0
+# A timer for each commit would cost what the stream saves, so one thread looks this often.
+_DEADLINE_TICK_SECONDS = 0.02
 _THREAD_NAME = "fednode-stream"
 
 _OPEN: set[_SentStream] = set()
@@ -41,6 +44,7 @@ class _SentStream:
         self.is_busy = True
         self.has_answered = False
         self.ended = threading.Event()
+        self._due: float | None = None
         self._requests: SimpleQueue[bytes | None] = SimpleQueue()
         send: Any = channel.stream_stream(methods.STREAM_PATH)
         self._call = send(self._feed(), None, headers)
@@ -49,8 +53,12 @@ class _SentStream:
         if not self._call.add_callback(self._on_last_event):
             self._release()
 
-    def exchange(self, request: bytes) -> bytes | None:
+    def exchange(self, request: bytes, seconds: float | None) -> bytes | None:
         """None if the peer did not begin it."""
+        if seconds is not None:
+            is_watched, self._due = self._due is not None, time.monotonic() + seconds
+            if not is_watched:
+                threading.Thread(target=self._watch, name=_THREAD_NAME, daemon=True).start()
         self._requests.put(request)
         try:
             answer: bytes | None = next(self._call, None)
@@ -58,11 +66,18 @@ class _SentStream:
             if self._call.code() != grpc.StatusCode.UNIMPLEMENTED:
                 raise
             return None
+        finally:
+            self._due = self._due and math.inf
         self.has_answered |= answer is not None
         return answer
 
     def cancel(self) -> None:
         self._call.cancel()
+
+    def _watch(self) -> None:
+        while not self.ended.wait(_DEADLINE_TICK_SECONDS):
+            if time.monotonic() > (self._due or math.inf):
+                self.cancel()
 
     def _feed(self) -> Iterator[bytes]:
         threading.current_thread().name = _THREAD_NAME
@@ -86,7 +101,7 @@ class SentStreams:
         self._shunned_until = 0.0
 
     def commit(
-        self, channel: grpc.Channel, headers: Headers, request: CommitRequest
+        self, channel: grpc.Channel, headers: Headers, request: CommitRequest, seconds: float | None
     ) -> CommitResponse | None:
         """Inside the gate `GRPC`. None if nothing was begun, and a call must do it."""
         if request.ByteSize() > _MOST_REQUEST_BYTES or not (stream := self._take(channel, headers)):
@@ -94,7 +109,7 @@ class SentStreams:
         answer = None
         try:
             answer = stream.exchange(
-                StreamServiceCommitRequest(request=request).SerializeToString()
+                StreamServiceCommitRequest(request=request).SerializeToString(), seconds
             )
         except BaseException:
             stream.cancel()
