@@ -6,11 +6,13 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 PROTO_OUT ?= .
 CLIENT := clients/typescript
 EXAMPLE := examples/typescript
+# By its version, since a withdrawn line of releases sorts higher.
+ENGINE := github.com/cometbft/cometbft/cmd/cometbft@v0.40.0
 FUZZ_SECONDS ?= 30
 SOAK_SECONDS ?= 600
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 # These start, kill or simulate many processes, or load whole frameworks. CI runs them too.
-SLOW := $(addprefix tests/,cli cost daemon deploy faults integrations js limits peer report \
+SLOW := $(addprefix tests/,cli cost daemon deploy faults integrations js limits peer replication report \
 	rpc simulation web federation/anchoring federation/witness graph/fields/test_bound_classes.py \
 	graph/fields/test_bound_receivers.py graph/fields/test_receiver_state.py \
 	partition/disclosure/test_disclosing.py partition/disclosure/test_grants.py \
@@ -21,11 +23,15 @@ SLOW := $(addprefix tests/,cli cost daemon deploy faults integrations js limits 
 	store/test_scrubbing.py test_agent_docs.py test_benchmarks.py test_docs.py test_examples.py \
 	test_interface.py typescript)
 
-.PHONY: demo console example test test-slow crashes soak fuzz bench lint lint-typescript proto docs
+.PHONY: demo engine console example test test-slow crashes soak fuzz bench lint lint-typescript proto docs
 
 demo: $(RUNNABLE)
 	@$(BIN)/fednode demo
 	@echo "From this clone, that is: make console"
+
+# Only a partition with replicas needs it, and Go.
+engine: $(RUNNABLE)
+	GOBIN=$(CURDIR)/$(BIN) CGO_ENABLED=0 go install $(ENGINE)
 
 console: $(RUNNABLE)
 	@$(BIN)/fednode demo --console

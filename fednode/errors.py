@@ -343,6 +343,16 @@ class CutOff(NoAnswer):
     remedy = "Retry. A busy peer drops a request if the client reads or sends too slowly."
 
 
+class ReplicasAway(NoAnswer):
+    code = "replicas-away"
+    remedy = "Retry once enough replicas are back. `fednode status` says which are not."
+
+
+class NotWithReplicas(FednodeError):
+    code = "not-with-replicas"
+    remedy = "docs/how-to/operate/replicas.md says what to do instead."
+
+
 class InDoubt(FednodeError):
     """A step was admitted earlier, and has no outcome."""
 

@@ -92,13 +92,14 @@ def pairs(option: str, given: list[str] | None) -> dict[str, str]:
 
 def reach(directory: Path, token: Path | None) -> Peer:
     """Through the running peer if there is one, and otherwise by opening its directory."""
+    from fednode.peer.directory import is_home_of_replicas
     from fednode.peer.directory_lock import COMMAND, BeingServed
     from fednode.peer.embedded import Embedded
     from fednode.peer.open import OpenPeer
     from fednode.sdk.peer import Peer, connect
 
-    if token is not None:
-        return connect(token)
+    if token is not None or is_home_of_replicas(directory):
+        return connect(token or directory)
     try:
         return Peer(Embedded(OpenPeer(directory, COMMAND)))
     except BeingServed:

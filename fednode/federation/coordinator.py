@@ -49,13 +49,13 @@ class Coordinator:
         self.troubles = contacts.troubles
         self.rumours = Rumours()
         self.forks = Forks(partition, self.rumours)
-        self.signer = HeadSigner(partition, contacts, world)
+        self.signer = self._new_signer()
         self.sightings = sightings = Sightings(partition.store, world.clock)
         self.watcher = Watcher(partition, self.forks, contacts, sightings)
         self.witness = Witness(partition, self.watcher, world)
         self.book = AnchorBook(partition, self.rumours, self.forks, sightings)
-        self.anchoring = Anchoring(partition, self.signer, self.book, contacts, world)
-        self.exchange = Exchange(partition, self.watcher, sightings, contacts, world)
+        self.anchoring = self._new_anchoring()
+        self.exchange = self._new_exchange()
         self.gossip = Gossip(self.rumours, self.learn, contacts, world)
         # By name, what last went wrong with each sink outside the federation, or nothing.
         self.sinks: dict[str, str] = {}
@@ -69,6 +69,15 @@ class Coordinator:
         # A crash may have come between keeping the proof and freezing.
         if self.forks.of(partition.entry.origin):
             self.signer.freeze(f"{partition.entry.origin} has signed two histories")
+
+    def _new_signer(self) -> HeadSigner:
+        return HeadSigner(self.partition, self.contacts, self.world)
+
+    def _new_anchoring(self) -> Anchoring:
+        return Anchoring(self.partition, self.signer, self.book, self.contacts, self.world)
+
+    def _new_exchange(self) -> Exchange:
+        return Exchange(self.partition, self.watcher, self.sightings, self.contacts, self.world)
 
     def commit(self, proposals: Sequence[api.Proposal], caller: Caller) -> list[Receipt]:
         self.signer.check_may_commit()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from google.protobuf.message import Message
 
@@ -13,6 +14,7 @@ from fednode.errors import (
     FednodeError,
     LimitExceeded,
     NotFound,
+    Unreachable,
     UnresolvedParent,
 )
 from fednode.federation.call_limits import WaitingRoom
@@ -80,10 +82,18 @@ class Exchange:
     def find_reply(self, delegation: Header) -> Ref:
         owner = self._owner(delegation.core.delegation.to)
         request = rpc.FindReplyRequest(delegation=delegation.ref.id)
-        id = self._ask(owner, request, rpc.FindReplyResponse).reply
-        if len(id) not in (32, 64):
-            raise no_reply_yet(delegation)
-        return Ref(owner.prefix, id)
+        said: Counter[bytes] = Counter()
+
+        def ask(server: PartitionEntry) -> Ref:
+            id = self._ask(server, request, rpc.FindReplyResponse).reply
+            if len(id) not in (32, 64):
+                raise no_reply_yet(delegation)
+            said[id] += 1
+            if said[id] <= owner.lying_replicas:
+                raise Unreachable(f"only {server.name} knows of a reply to {delegation.ref}")
+            return Ref(owner.prefix, id)
+
+        return self._contacts.first_sound(owner, ask)
 
     def _ask(self, owner: PartitionEntry, request: Message, reply: type[M]) -> M:
         with self._room.seat(owner.prefix):
@@ -98,9 +108,14 @@ class Exchange:
     def _fetch(self, owner: PartitionEntry, refs: Sequence[Ref]) -> dict[Ref, ForeignNode]:
         """The first few of `refs`, and at least one."""
         self._watcher.check_undisputed(owner)
+        return self._contacts.first_sound(owner, partial(self._fetch_from, owner, refs))
+
+    def _fetch_from(
+        self, owner: PartitionEntry, refs: Sequence[Ref], server: PartitionEntry
+    ) -> dict[Ref, ForeignNode]:
         seen = self._watcher.seen(owner.origin)
         request = rpc.ResolveRequest(ids=[ref.id for ref in refs], seen=seen)
-        reply = self._ask(owner, request, rpc.ResolveResponse)
+        reply = self._ask(server, request, rpc.ResolveResponse)
         try:
             return self._take(owner, refs, seen, reply)
         except FednodeError:
@@ -143,10 +158,11 @@ class Exchange:
         if head.origin != owner.origin:
             raise BadProof(f"its head is of {head.origin}")
         note = head.vouched_note.to_bytes()
-        checked = (self._evidence(node, head, note) for node in reply.nodes)
+        checked = (self.evidence(node, head, note) for node in reply.nodes)
         return {evidence.header.ref: evidence for evidence in checked}
 
-    def _evidence(self, node: rpc.ProvenNode, head: VerifiedHead, note: bytes) -> ForeignNode:
+    def evidence(self, node: rpc.ProvenNode, head: VerifiedHead, note: bytes) -> ForeignNode:
+        """It rests on the manifest alone, and on nothing else that this peer has seen."""
         header = Header.parse(node.header)
         core, own = header.core, self._partition.prefix
         inclusion = list(node.inclusion)

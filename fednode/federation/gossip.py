@@ -101,6 +101,9 @@ class Gossip:
             self._busy.discard(peer.prefix)
 
     def exchange(self, peer: PartitionEntry) -> None:
+        self._contacts.first_sound(peer, self._exchange, at_random=True)
+
+    def _exchange(self, peer: PartitionEntry) -> None:
         def call(request: rpc.GossipRequest) -> rpc.GossipResponse:
             return self._contacts.call(peer, request, rpc.GossipResponse)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 from google.protobuf.message import Message
 
@@ -13,6 +14,8 @@ from fednode.federation.background_errors import Troubles
 from fednode.federation.environment import M, World
 from fednode.graph.times import SECOND
 from fednode.trust.manifest import PartitionEntry
+
+T = TypeVar("T")
 
 _FIRST_PAUSE = SECOND // 4
 _LONGEST_PAUSE = 8 * SECOND
@@ -32,13 +35,40 @@ class Contacts:
         self._world = world
         self.troubles = Troubles(world.clock)
         self._last: dict[str, Contact] = {}
+        self._last_sound: dict[str, str] = {}
 
     def call(
         self, peer: PartitionEntry, request: Message, reply: type[M], seconds: float | None = None
     ) -> M:
+        """Any replica's word, so the caller must not hold a bad answer against the partition."""
+        if peer.replicas:
+            return self.first_sound(peer, lambda one: self.call(one, request, reply, seconds))
         world = self._world
-        with self.recording(peer.prefix):
+        with self.recording(peer.name):
             return world.transport.call(peer, request, reply, seconds or world.call_deadline)
+
+    def first_sound(
+        self, peer: PartitionEntry, ask: Callable[[PartitionEntry], T], *, at_random: bool = False
+    ) -> T:
+        """`ask` calls one server and checks its answer. Only a quorum's errors are the peer's."""
+        if not peer.replicas:
+            return ask(peer)
+        servers, errors = list(peer.servers), []
+        if at_random:
+            self._world.rng.shuffle(servers)
+        else:
+            servers.sort(key=lambda one: one.replica != self._last_sound.get(peer.prefix))
+        servers.sort(key=lambda one: not self.is_due(one.name))
+        with self.recording(peer.prefix):
+            for server in servers:
+                try:
+                    answer = ask(server)
+                except FednodeError as error:
+                    errors.append(error)
+                else:
+                    self._last_sound[peer.prefix] = server.replica
+                    return answer
+            raise _of_a_quorum(peer, errors)
 
     @contextmanager
     def recording(self, name: str, *, any_error: bool = False) -> Iterator[None]:
@@ -67,3 +97,12 @@ class Contacts:
             return 0
         longest = min(_FIRST_PAUSE << min(failures - 1, 16), _LONGEST_PAUSE)
         return self._world.rng.randint(longest * 3 // 4, longest)
+
+
+def _of_a_quorum(peer: PartitionEntry, errors: list[FednodeError]) -> FednodeError:
+    """Fewer may be one liar, and others that have not caught up."""
+    final = [one for one in errors if not (one.retryable or isinstance(one, UnpinnedCertificate))]
+    commonest = max(errors, key=lambda one: sum(other.code == one.code for other in errors))
+    if len(final) >= peer.log_key.needed:
+        return commonest
+    return NoAnswer(f"too few replicas of {peer.prefix} gave a sound answer: {commonest}")

@@ -33,7 +33,7 @@ class PeerService(Service):
 
     def resolve(self, caller: PartitionEntry, request: rpc.ResolveRequest) -> rpc.ResolveResponse:
         signer = self._coordinator.signer
-        seen_size = signer.hear(caller.prefix, request.seen)
+        seen_size = signer.hear(caller.name, request.seen)
         self._partition.hold.check_may_serve()
         head = signer.head()
         reply = rpc.ResolveResponse(head=head.note)
@@ -79,7 +79,7 @@ class PeerService(Service):
             raise NotFound(
                 f"{self._partition.prefix} does not keep the log {request.origin!r:.300}"
             )
-        self._proving.spend(caller.prefix, 1 + min(len(request.old_sizes), MAX_PROOFS_ASKED) / 20)
+        self._proving.spend(caller.name, 1 + min(len(request.old_sizes), MAX_PROOFS_ASKED) / 20)
         return rpc.ProveResponse(
             proofs=self._coordinator.signer.prove(request.old_sizes, request.new_size)
         )
@@ -91,7 +91,7 @@ class PeerService(Service):
         return rpc.LastSeenResponse(seen=watch.seen, cosigned=watch.cosigned)
 
     def witness(self, caller: PartitionEntry, request: rpc.WitnessRequest) -> rpc.WitnessResponse:
-        self._witnessing.spend(caller.prefix, 1)
+        self._witnessing.spend(caller.name, 1)
         coordinator = self._coordinator
         # An old copy has forgotten its later cosignatures, and could give one to a second history.
         self._partition.hold.check_may_serve()
@@ -106,5 +106,5 @@ class PeerService(Service):
             coordinator.book.add(head)
 
     def gossip(self, caller: PartitionEntry, request: rpc.GossipRequest) -> rpc.GossipResponse:
-        self._gossiping.spend(caller.prefix, 1 + min(len(request.rumours), MAX_RUMOURS))
+        self._gossiping.spend(caller.name, 1 + min(len(request.rumours), MAX_RUMOURS))
         return self._coordinator.gossip.answer(caller, request)

@@ -53,7 +53,7 @@ class GrpcTransport:
                 raise Closed("the peer is closed")
             if key not in self._connections:
                 self._connections[key] = Connection(
-                    peer.prefix,
+                    peer.name,
                     peer.peer_address,
                     der_to_pem(peer.certificate),
                     identity=TlsIdentity(*self._identity()),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from functools import partial
 
 from fednode.errors import InvalidInput
 from fednode.graph.names import is_under
@@ -15,26 +16,37 @@ from fednode.v1 import api_pb2 as api
 
 
 def wait_for_more(store: Store, request: api.WaitRequest, caller: Caller) -> api.WaitResponse:
+    lineage = _lineage_to_watch(store, request, caller)
+    has_news_by = partial(_has_news, store, lineage, request.size)
+    size, has_news = store.growth.wait(lineage, request.milliseconds / 1000, has_news_by)
+    # The writer publishes a size a moment after a query can name it.
+    size = max(size, request.size)
+    return api.WaitResponse(size=size, mark=_mark(store, size), has_news=has_news)
+
+
+def news_now(store: Store, request: api.WaitRequest, caller: Caller) -> api.WaitResponse:
+    lineage, size = _lineage_to_watch(store, request, caller), store.size
+    has_news = _has_news(store, lineage, request.size, size)
+    return api.WaitResponse(size=size, mark=_mark(store, size), has_news=has_news)
+
+
+def _lineage_to_watch(store: Store, request: api.WaitRequest, caller: Caller) -> str:
     lineage = caller.narrowed(request.lineage and typed_lineage(request.lineage))
     if request.size > store.size or (request.mark and request.mark != _mark(store, request.size)):
         raise InvalidInput(
             f"this log does not start with the {request.size:,} entries that were read",
             remedy="It may have been restored from a backup. Read it again from the start.",
         )
+    return lineage
 
-    def has_news_by(size: int) -> bool:
-        if size <= request.size or not lineage:
-            return size > request.size
-        with store.reading() as tables:
-            if is_under(tables.partition, lineage):
-                return True
-            found = candidates(tables.session.all, Filter(size, lineage), request.size)
-            return next(found, None) is not None
 
-    size, has_news = store.growth.wait(lineage, request.milliseconds / 1000, has_news_by)
-    # The writer publishes a size a moment after a query can name it.
-    size = max(size, request.size)
-    return api.WaitResponse(size=size, mark=_mark(store, size), has_news=has_news)
+def _has_news(store: Store, lineage: str, since: int, size: int) -> bool:
+    if size <= since or not lineage:
+        return size > since
+    with store.reading() as tables:
+        if is_under(tables.partition, lineage):
+            return True
+        return next(candidates(tables.session.all, Filter(size, lineage), since), None) is not None
 
 
 def _mark(store: Store, size: int) -> bytes:

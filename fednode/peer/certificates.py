@@ -99,17 +99,17 @@ def self_signed(
 
 def check_certificates(entries: Iterable[PartitionEntry]) -> None:
     subjects: dict[str, str] = {}
-    for entry in entries:
+    for entry in (server for one in entries for server in one.servers):
         subject = _usable_subject(entry.certificate)
         if subject is None:
             raise BadManifest(
-                f"the certificate of {entry.prefix} must be self-signed with P-256, not a CA, "
+                f"the certificate of {entry.name} must be self-signed with P-256, not a CA, "
                 f"and valid for {TLS_NAME} as both client and server",
                 remedy=_REMEDY,
             )
-        if (other := subjects.setdefault(subject, entry.prefix)) != entry.prefix:
+        if (other := subjects.setdefault(subject, entry.name)) != entry.name:
             raise BadManifest(
-                f"the certificates of {other} and {entry.prefix} have the same subject",
+                f"the certificates of {other} and {entry.name} have the same subject",
                 remedy=_REMEDY,
             )
 

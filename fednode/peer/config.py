@@ -217,6 +217,18 @@ class OverloadConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
             raise InvalidInput(f"overload.request_bytes is at least {_LEAST_REQUEST_BYTES:,}")
 
 
+class ReplicaConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """With a name, the directory is one replica of its partition."""
+
+    name: str = ""
+    engine: str = ""
+    program: str = "cometbft"
+
+    def __post_init__(self) -> None:
+        if self.name:
+            _check("replica.engine", Address.parse, self.engine)
+
+
 class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     prefix: str
     hash: str = "sha256"
@@ -242,6 +254,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     metrics: MetricsConfig = MetricsConfig()
     overload: OverloadConfig = OverloadConfig()
     webhooks: WebhooksConfig = WebhooksConfig()
+    replica: ReplicaConfig = ReplicaConfig()
 
     def __post_init__(self) -> None:
         checks = {

@@ -17,6 +17,7 @@ from fednode.errors import (
     FednodeError,
     InvalidInput,
     NotAPeer,
+    NotWithReplicas,
 )
 from fednode.file_writing import lock_file, sync_directory, write_file
 from fednode.files import CONFIG, StrPath, has_file, read_text
@@ -24,6 +25,7 @@ from fednode.graph.names import check_partition
 from fednode.peer.certificates import for_hosts, new_certificate, new_tls_key, pem_of
 from fednode.peer.config import WEB_CERTIFICATE, WEB_KEY, Config, WebConfig
 from fednode.peer.keys import KeyFile, Seal, given_passphrase, stored_form
+from fednode.rpc.credentials import OWNER_TOKEN
 from fednode.tlog.keys import COSIGNATURE, ED25519, VerifierKey
 from fednode.tlog.signing import SigningKey
 from fednode.trust.addresses import Address, is_host
@@ -46,6 +48,7 @@ LOG_KEY = "keys/log.key"
 WITNESS_KEY = "keys/witness.key"
 TLS_KEY = "keys/tls.key"
 TLS_CERTIFICATE = "keys/tls.crt"
+ENGINE_KEY = "keys/engine.key"
 # A staged key waits beside the one in use. A TLS key and its certificate wait in one file.
 NEXT = ".next"
 NEXT_TLS = "keys/tls.next"
@@ -54,6 +57,7 @@ PRIVATE_KEYS = (
     WITNESS_KEY,
     TLS_KEY,
     WEB_KEY,
+    ENGINE_KEY,
     LOG_KEY + NEXT,
     WITNESS_KEY + NEXT,
     NEXT_TLS,
@@ -70,6 +74,11 @@ class PeerDirectory:
     @classmethod
     def load(cls, path: StrPath) -> PeerDirectory:
         folder = Path(path).absolute()
+        if is_home_of_replicas(folder):
+            raise NotWithReplicas(
+                f"{path} is a replicated partition, which no one process can open",
+                remedy="Serve its replicas, and use `fednode.connect`.",
+            )
         if not has_file(folder, CONFIG):
             raise NotAPeer(f"{path} is not a peer's directory: it has no {CONFIG}")
         directory = cls(folder, Config.read(folder / CONFIG))
@@ -178,6 +187,11 @@ class PeerDirectory:
             f"the manifest lists a key for {listed.name} that is not {self.path / name}",
             remedy="Use a manifest drafted from this peer's identity.json, or restore its key.",
         )
+
+
+def is_home_of_replicas(folder: Path) -> bool:
+    """Its owner keeps the admin key and the first token there, and runs nothing."""
+    return has_file(folder, OWNER_TOKEN) and not has_file(folder, CONFIG)
 
 
 def read_signing_key(path: StrPath) -> SigningKey:

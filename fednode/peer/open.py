@@ -12,7 +12,7 @@ from functools import lru_cache, partial
 from random import Random
 
 from fednode.admission.engines.languages import Compile, compile_predicate
-from fednode.errors import BadFile, FednodeError
+from fednode.errors import BadFile, FednodeError, NotWithReplicas
 from fednode.federation.coordinator import Coordinator
 from fednode.federation.environment import World
 from fednode.federation.transport import GrpcTransport
@@ -43,6 +43,11 @@ class OpenPeer:
         check_can_lock()
         self.directory = directory = PeerDirectory.load(path)
         config = directory.config
+        if config.replica.name:
+            raise NotWithReplicas(
+                f"{path} is one replica of {config.prefix}, which cannot act alone",
+                remedy="Use a token file, with `fednode.connect` or --token.",
+            )
         if purpose != COMMAND:
             # Before the store, for which a standby may wait for months.
             directory.unlock()

@@ -109,17 +109,21 @@ def snapshot(directory: PeerDirectory) -> Iterator[Tables | None]:
 def shared_manifest(directory: PeerDirectory, store: Store) -> Federation:
     """A standby's own copy lacks what the active peer has joined since."""
     federation = directory.federation()
-    with store.reading() as tables:
-        kept = (tables.meta.get(_MANIFEST) or "").encode()
-    if kept and kept != federation.to_bytes():
-        offered = Federation.parse(kept)
+    offered = stored_manifest(store)
+    if offered is not None and offered.to_bytes() != federation.to_bytes():
         # The first join replaces version 1, so an equal version may still be the later one.
         if offered.version >= federation.version and not stands_alone(offered):
-            federation = check_join(directory, kept)
+            federation = check_join(directory, offered.to_bytes())
             directory.install(federation)
         else:
             share_manifest(store, federation)
     return federation
+
+
+def stored_manifest(store: Store) -> Federation | None:
+    with store.reading() as tables:
+        kept = tables.meta.get(_MANIFEST)
+    return Federation.parse(kept.encode()) if kept else None
 
 
 def share_manifest(store: Store, federation: Federation) -> None:

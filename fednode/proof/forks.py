@@ -98,8 +98,8 @@ def _signed(data: bytes, federation: Federation) -> _Signed:
     try:
         return _Signed(head, federation.check_head(data).vouched_note.to_bytes(), keys, True)
     except (Untrusted, BadSignature):
-        lines = filter(None, map(note.line_of, keys))
-        return _Signed(head, Note(note.text).with_lines(list(lines)).to_bytes(), keys, False)
+        lines = [line for key in keys for line in note.lines_of(key)]
+        return _Signed(head, Note(note.text).with_lines(lines).to_bytes(), keys, False)
 
 
 def _culprit(one: _Signed, other: _Signed, federation: Federation) -> VerifierKey:

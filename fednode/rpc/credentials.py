@@ -30,16 +30,34 @@ class _File(
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
 
+class ReplicaAddress(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    address: str
+    certificate: str
+
+
 class Credential(_File, frozen=True, kw_only=True):
     partition: str
+    # Both are empty if there are `replicas`.
     address: str
     certificate: str
     secret: str
     # The rest is for the holder to read. The peer goes by its own records.
     lineage: str = ""
+    # As this version of the manifest lists them.
+    replicas: tuple[ReplicaAddress, ...] = ()
+    manifest_version: int = 0
+
+    def to_bytes(self) -> bytes:
+        """It has no word of what is not in use, so that the first release can read it."""
+        keys = msgspec.to_builtins(self)
+        for first, second in (("replicas", "manifest_version"), ("url", "url_certificate")):
+            if first in keys and not keys[first]:
+                del keys[first], keys[second]
+        return msgspec.json.format(msgspec.json.encode(keys)) + b"\n"
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} for {self.partition} at {self.address}>"
+        return f"<{type(self).__name__} for {self.partition} at {self.address or 'its replicas'}>"
 
 
 class AccessToken(Credential, frozen=True, kw_only=True, tag="fednode-token"):
@@ -48,13 +66,6 @@ class AccessToken(Credential, frozen=True, kw_only=True, tag="fednode-token"):
     # The JSON API's address, and the one root to trust there, as PEM. Empty if it is off.
     url: str = ""
     url_certificate: str = ""
-
-    def to_bytes(self) -> bytes:
-        """With no web port the file has no word of one, so the first release can read it."""
-        keys = msgspec.to_builtins(self)
-        if not self.url:
-            del keys["url"], keys["url_certificate"]
-        return msgspec.json.format(msgspec.json.encode(keys)) + b"\n"
 
 
 class Grant(Credential, frozen=True, kw_only=True, tag="fednode-grant"):
@@ -96,10 +107,16 @@ def read_credential(path: StrPath, shape: type[C]) -> C:
         "certificate": lambda text: pem_to_der(text.encode()),
         "secret": _check_secret,
     }
+    replicas = credential.replicas if isinstance(credential, Credential) else ()
+    count = len({one.certificate for one in replicas})
+    if replicas and (count != len(replicas) or count < 4 or count % 3 != 1):
+        raise BadFile(f"{path} lists {count} different replicas", remedy="Ask for a new file.")
     for key, check in checks.items():
+        holders = replicas if replicas and key in ("address", "certificate") else [credential]
         try:
-            if hasattr(credential, key):
-                check(getattr(credential, key))
+            for holder in holders:
+                if hasattr(holder, key):
+                    check(getattr(holder, key))
         except FednodeError as error:
             raise BadFile(
                 f"{path}: {key}: {error}", remedy="Correct that value, or ask for a new file."
@@ -109,7 +126,7 @@ def read_credential(path: StrPath, shape: type[C]) -> C:
 
 def owner_token_in(directory: Path, if_unserved: str) -> Path:
     """`if_unserved` is the remedy for a peer that has none."""
-    if not has_file(directory, CONFIG):
+    if not (has_file(directory, CONFIG) or has_file(directory, OWNER_TOKEN)):
         raise NotAPeer(f"{directory} is not a peer's directory: it has no {CONFIG}")
     if not has_file(directory, OWNER_TOKEN):
         raise Unreachable(f"the peer in {directory} is not being served", remedy=if_unserved)

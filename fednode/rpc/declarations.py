@@ -97,6 +97,18 @@ DECLARED = {
         "Witness": Declaration(CallScope.PEER, PASSING),
         "Gossip": Declaration(CallScope.PEER, PASSING),
     },
+    # The method inside a packet has its own scope. A packet is carried out at most once.
+    "fednode.v1.ReplicaService": {
+        "Ask": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "Watch": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "More": Declaration(CallScope.ANY_TOKEN, NOT_DONE),
+    },
+    "fednode.v1.SiblingService": {
+        "Offer": Declaration(CallScope.PEER, PASSING),
+        "FetchPackets": Declaration(CallScope.PEER, PASSING),
+        "SignHead": Declaration(CallScope.PEER, PASSING),
+        "Progress": Declaration(CallScope.PEER, PASSING),
+    },
     "fednode.v1.EvaluatorService": {
         "Compile": Declaration(CallScope.EVALUATOR_SECRET, PASSING),
         "Evaluate": Declaration(CallScope.EVALUATOR_SECRET, PASSING),

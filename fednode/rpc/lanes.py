@@ -39,7 +39,7 @@ _READERS = (
     (("Status", REFLECTION), 8, 8),
 )
 # The methods that wait for the log to grow.
-_WAITERS = ("Wait",)
+_WAITERS = ("Wait", "Watch")
 _LOOKUP_TURNS = 2
 _EXPORT_SEATS = 8
 _CALLS_A_SEAT = 8

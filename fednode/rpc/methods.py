@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
+from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 from google.protobuf.descriptor import Descriptor, MethodDescriptor, ServiceDescriptor
@@ -113,12 +114,11 @@ def _holds_fields(shape: Descriptor, within: tuple[Descriptor, ...] = ()) -> boo
     )
 
 
-_BY_REQUEST = {
-    method.input_type.full_name: describe(method)
-    for service in (API, AUDIT, PEER, EVALUATOR)
-    for method in service.methods
-}
-
-
 def method_for(request: Message) -> Method:
-    return _BY_REQUEST[request.DESCRIPTOR.full_name]
+    return _method_taking(request.DESCRIPTOR)
+
+
+@cache
+def _method_taking(shape: Descriptor) -> Method:
+    services = shape.file.services_by_name.values()
+    return describe(next(m for one in services for m in one.methods if m.input_type is shape))

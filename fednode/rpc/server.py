@@ -103,7 +103,7 @@ def mutual_tls(
         if (current := federation()) is configured:
             return None
         configured = current
-        roots = b"".join(der_to_pem(one.certificate) for one in current.current.partitions.values())
+        roots = b"".join(der_to_pem(one.certificate) for one in current.servers)
         return grpc.ssl_server_certificate_configuration([identity()], roots)
 
     return grpc.dynamic_ssl_server_credentials(changed(), changed, True)

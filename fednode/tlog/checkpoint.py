@@ -57,7 +57,16 @@ class Checkpoint:
 
 
 def cosigned_at(note: Note, key: VerifierKey) -> int | None:
-    """When this witness says that it saw the head, in Unix seconds; None if it has no line."""
+    """When this witness says that it saw the head, in Unix seconds; None if it has no line.
+
+    Of replicas' times it is the middle one, which lies between two honest ones.
+    """
+    times = [_time_of(note, one) for one in key.members] if note.lines_of(key) else []
+    given = sorted(seconds for seconds in times if seconds is not None)
+    return given[(len(given) - 1) // 2] if len(given) >= key.needed else None
+
+
+def _time_of(note: Note, key: VerifierKey) -> int | None:
     line = note.line_of(key)
     if line is None or not key.can_cosign:
         return None

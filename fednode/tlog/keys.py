@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
@@ -20,6 +21,8 @@ ML_DSA_COSIGNATURE = 6
 KEY_ID_BYTES = 4
 
 _ECDSA = 2
+# It is never written, and verifies no signature of its own.
+_QUORUM = 0xFF
 ED25519_TYPES = (ED25519, COSIGNATURE)
 ED25519_KEY_BYTES = 32
 _ML_DSA_KEY_BYTES = 1312
@@ -82,8 +85,45 @@ class VerifierKey:
             return False
         return True
 
+    @property
+    def members(self) -> tuple[VerifierKey, ...]:
+        """The keys that sign for it."""
+        return (self,)
+
+    @property
+    def needed(self) -> int:
+        return 1
+
     def __str__(self) -> str:
         return join_key(self, self.public)
+
+
+@dataclass(frozen=True)
+class KeyQuorum(VerifierKey):
+    """The keys of 3f+1 replicas. 2f+1 of them count as one key, and fewer count for nothing."""
+
+    keys: tuple[VerifierKey, ...]
+
+    @classmethod
+    def of(cls, keys: Iterable[VerifierKey]) -> KeyQuorum:
+        held = tuple(keys)
+        return cls(held[0].name, _QUORUM, b"".join(key.public for key in held), held)
+
+    @property
+    def members(self) -> tuple[VerifierKey, ...]:
+        return self.keys
+
+    @property
+    def needed(self) -> int:
+        return 2 * liars_among(len(self.keys)) + 1
+
+    @property
+    def can_cosign(self) -> bool:
+        return all(key.can_cosign for key in self.keys)
+
+
+def liars_among(replicas: int) -> int:
+    return (replicas - 1) // 3
 
 
 def join_key(key: VerifierKey, material: bytes) -> str:

@@ -81,8 +81,16 @@ class Note:
         claims = (line for line in self.lines if (line.name, line.key_id) == (key.name, key.id))
         return next(claims, None)
 
+    def lines_of(self, key: VerifierKey) -> list[SignatureLine]:
+        """Those of its members, or none if they are too few. They are not verified."""
+        lines = list(filter(None, map(self.line_of, key.members)))
+        return lines if len(lines) >= key.needed else []
+
     def signed_by(self, key: VerifierKey) -> bool:
         """A cosignature is not a signature: `checkpoint.cosigned_at` checks those."""
+        return bool(self.lines_of(key)) and sum(map(self._holds, key.members)) >= key.needed
+
+    def _holds(self, key: VerifierKey) -> bool:
         line = self.line_of(key)
         if line is None or key.type != ED25519:
             return False

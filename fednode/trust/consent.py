@@ -10,7 +10,7 @@ from fednode.errors import BadManifest, BadSignature
 from fednode.tlog.keys import VerifierKey
 from fednode.tlog.note import Note
 from fednode.trust.history import History, prefixes_of
-from fednode.trust.manifest import Change, Manifest
+from fednode.trust.manifest import Change, Manifest, PartitionEntry
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,10 +20,19 @@ class Consent:
     voters: frozenset[VerifierKey]
     required: frozenset[VerifierKey]
 
+    @property
+    def signers(self) -> frozenset[VerifierKey]:
+        """Every key whose signature it takes."""
+        return frozenset(one for key in self.voters | self.required for one in key.members)
+
     def tally(self, note: Note) -> Tally:
         """Goes by the lines' names and ids. `verified` checks the signatures themselves."""
         claimed = {(line.name, line.key_id) for line in note.lines}
-        signed = frozenset(k for k in self.voters | self.required if (k.name, k.id) in claimed)
+        signed = frozenset(
+            key
+            for key in self.voters | self.required
+            if sum((one.name, one.id) in claimed for one in key.members) >= key.needed
+        )
         missing = self.required - signed
         majority = len(self.voters) // 2 + 1 if self.voters else 0
         short = max(majority - len(self.voters & (signed | missing)), 0)
@@ -42,8 +51,8 @@ class Consent:
                     remedy="The file was edited after it was signed. Get a fresh copy, or draft "
                     "it again and collect new signatures.",
                 ) from None
-        lines = (note.line_of(key) for key in sorted(keys, key=str))
-        return Note(note.text).with_lines([line for line in lines if line is not None])
+        lines = [line for key in sorted(keys, key=str) for line in note.lines_of(key)]
+        return Note(note.text).with_lines(lines)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,9 +70,14 @@ class Tally:
     def lacking(self) -> str:
         keys_of = Counter(key.name for key in self.signed | self.missing | self.undecided)
 
-        def listed(keys: Iterable[VerifierKey]) -> str:
+        def name_of(key: VerifierKey) -> str:
+            if key.needed > 1:
+                return f"{key.needed} replicas of {key.name.partition('/_')[0]}"
             # While an admin key rotates, its member signs with two keys.
-            names = sorted(key.name if keys_of[key.name] == 1 else str(key) for key in keys)
+            return key.name if keys_of[key.name] == 1 else str(key)
+
+        def listed(keys: Iterable[VerifierKey]) -> str:
+            names = sorted(map(name_of, keys))
             rest = f" and {len(names) - 20:,} more" if len(names) > 20 else ""
             return ", ".join(names[:20]) + rest
 
@@ -75,9 +89,8 @@ class Tally:
 
 def consent_for(history: History, change: Change, new: Manifest) -> Consent:
     owners = {member.name for member in change.members}
-    for entry in change.partitions:
-        owners.add(entry.member)
-        owners.update(_former_owners(history, entry.prefix))
+    formers = [one for entry in change.partitions for one in _former(history, entry.prefix)]
+    owners.update(entry.member for entry in (*change.partitions, *formers))
     # An outside witness has no admin key, so those who rely on it answer for its entry.
     # So do they when a partition takes over the name, and with it the seat, of a removed one.
     seats = {*(one.name for one in change.outside_witnesses), *change.removed_outside_witnesses}
@@ -89,14 +102,16 @@ def consent_for(history: History, change: Change, new: Manifest) -> Consent:
         for name in owners
         if name in members
     }
+    # Or one admin key could put its own machines in the replicas' place.
+    required |= {entry.log_key for entry in formers if entry.replicas}
     voters = frozenset(member.admin_key for member in history.manifest.members.values())
     return Consent(voters, frozenset(required))
 
 
-def _former_owners(history: History, prefix: str) -> Iterable[str]:
+def _former(history: History, prefix: str) -> Iterable[PartitionEntry]:
     """Or a majority could remove a partition, add it back and write under its name."""
     for path in prefixes_of(prefix):
         if path in history.last_entries:
-            yield history.last_entries[path].member
+            yield history.last_entries[path]
         if path in history.manifest.partitions:
             return

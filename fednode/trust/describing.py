@@ -19,6 +19,12 @@ def describe(old: Manifest, change: Change) -> Iterator[str]:
         before = old.partitions.get(entry.prefix)
         what = "adds partition" if before is None else f"changes the {_changed(before, entry)} of"
         yield f"{what} {entry.prefix}: owned by {entry.member}, {_witnessing(entry)}"
+        old_replicas = () if before is None else before.replicas
+        for one in entry.replicas:
+            if one not in old_replicas:
+                yield f"runs {entry.prefix} on {one.name}, at {one.peer_address}"
+        for name in sorted({one.name for one in old_replicas} - {o.name for o in entry.replicas}):
+            yield f"retires {name} of {entry.prefix}"
     yield from (f"removes member {name}" for name in change.removed_members)
     yield from (f"removes outside witness {name}" for name in change.removed_outside_witnesses)
     yield from (f"removes partition {name}" for name in change.removed_partitions)

@@ -19,7 +19,7 @@ from fednode.trust.chainfile import check_size, join_notes
 from fednode.trust.consent import Tally
 from fednode.trust.federation import Federation, NextVersion
 from fednode.trust.history import History
-from fednode.trust.identity import Identity
+from fednode.trust.identity import AnyIdentity
 from fednode.trust.manifest import (
     MAX_WITNESSES,
     Change,
@@ -62,7 +62,7 @@ class Draft(NextVersion):
         return True
 
     def signed(self, admin: SigningKey) -> Draft:
-        if admin.verifier not in self.consent.voters | self.consent.required:
+        if admin.verifier not in self.consent.signers:
             raise BadManifest(f"version {self.change.version} takes no signature from this key")
         return replace(self, note=sign_note(self.note, admin))
 
@@ -72,7 +72,7 @@ class Draft(NextVersion):
 
 def draft_version(
     base: Federation | None,
-    identities: Iterable[Identity] = (),
+    identities: Iterable[AnyIdentity] = (),
     *,
     remove: Collection[str] = (),
     witnesses: Mapping[str, Sequence[str]] | None = None,
@@ -142,7 +142,7 @@ class _Ring:
 
 
 def _read_identities(
-    identities: Iterable[Identity],
+    identities: Iterable[AnyIdentity],
 ) -> tuple[dict[str, PartitionEntry], dict[str, Member]]:
     entries: dict[str, PartitionEntry] = {}
     members: dict[str, Member] = {}
@@ -178,7 +178,7 @@ def _check_keys_count(old: Manifest, change: Change) -> None:
         before = old.partitions.get(entry.prefix)
         held = () if before is None else (before.log_key, before.witness_key)
         for key, wanted in ((entry.log_key, ED25519), (entry.witness_key, COSIGNATURE)):
-            if key.type != wanted and key not in held:
+            if key.type != wanted and key not in held and not entry.replicas:
                 raise BadManifest(
                     f"the key {key.name} has type {key.type}, and a peer signs with type {wanted}",
                     remedy="Give the identity.json that the peer wrote.",

@@ -17,9 +17,8 @@ NOTICE = timedelta(days=30)
 
 def certificate_ends(federation: Federation) -> dict[str, datetime]:
     """By partition. One that does not parse has no end, and fails in TLS with its own error."""
-    entries = federation.current.partitions
-    ends = {prefix: _end_of(entries[prefix].certificate) for prefix in sorted(entries)}
-    return {prefix: end for prefix, end in ends.items() if end is not None}
+    ends = {server.name: _end_of(server.certificate) for server in federation.servers}
+    return {name: end for name in sorted(ends) if (end := ends[name]) is not None}
 
 
 def expiry_warnings(federation: Federation, now: int) -> list[str]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -100,6 +100,10 @@ class Federation:
         """Removed ones too: their runs stay part of what lies under the prefix."""
         return sorted(path for path in self.history.last_entries if is_under(path, prefix))
 
+    @property
+    def servers(self) -> list[PartitionEntry]:
+        return [one for entry in self.current.partitions.values() for one in entry.servers]
+
     def by_certificate(self, der: bytes) -> PartitionEntry | None:
         return self._certificates.get(der)
 
@@ -137,7 +141,11 @@ class Federation:
 
     @cached_property
     def _certificates(self) -> dict[bytes, PartitionEntry]:
-        return {entry.certificate: entry for entry in self.current.partitions.values()}
+        return {
+            server.certificate: replace(entry, replica=server.replica) if entry.replicas else entry
+            for entry in self.current.partitions.values()
+            for server in entry.servers
+        }
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,7 @@ def judge(
         raise _refusal(head, terms, signers)
     # Several terms cover a recorded head. Among equals, the newest speaks.
     best = max(reversed(readings), key=lambda one: (one.is_witnessed, one.has_quorum))
-    lines = {note.line_of(key) for key in counted}
+    lines = {line for key in counted for line in note.lines_of(key)}
     vouched = Note(note.text).with_lines([line for line in note.lines if line in lines])
     return replace(best, vouched_note=vouched)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, TypeVar
 
 import msgspec
 
@@ -10,7 +10,48 @@ from fednode.errors import BadFile, FednodeError
 from fednode.files import StrPath, read_json
 from fednode.tlog.keys import VerifierKey
 from fednode.trust.certificate import pem_to_der
-from fednode.trust.manifest import Member, PartitionEntry
+from fednode.trust.manifest import Member, PartitionEntry, Replica
+
+
+class ReplicaIdentity(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    name: str
+    peer_address: str
+    api_address: str
+    engine_address: str
+    log_key: str
+    witness_key: str
+    engine_key: bytes
+    certificate: str
+
+    def replica(self) -> Replica:
+        return Replica(
+            self.name,
+            self.peer_address,
+            self.api_address,
+            self.engine_address,
+            VerifierKey.parse(self.log_key),
+            VerifierKey.parse(self.witness_key),
+            self.engine_key,
+            pem_to_der(self.certificate.encode()),
+        )
+
+
+class ReplicatedIdentity(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    format: Literal[2]
+    prefix: str
+    hash: str
+    admin_key: str
+    replicas: tuple[ReplicaIdentity, ...]
+
+    def to_bytes(self) -> bytes:
+        return _written(self)
+
+    def member(self) -> Member:
+        return Member(VerifierKey.parse(self.admin_key))
+
+    def entry(self) -> PartitionEntry:
+        replicas = sorted((one.replica() for one in self.replicas), key=lambda one: one.name)
+        return PartitionEntry.replicated(self.prefix, self.member().name, self.hash, (*replicas,))
 
 
 class Identity(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -27,18 +68,10 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     @classmethod
     def read(cls, path: StrPath) -> Identity:
-        identity = read_json(path, cls)
-        try:
-            identity.entry()
-        except FednodeError as error:
-            raise BadFile(
-                f"{path}: {error}",
-                remedy="Correct that value, or get the file again from its peer.",
-            ) from None
-        return identity
+        return _read(path, cls)
 
     def to_bytes(self) -> bytes:
-        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+        return _written(self)
 
     def member(self) -> Member:
         return Member(VerifierKey.parse(self.admin_key))
@@ -56,3 +89,27 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             witness_key=VerifierKey.parse(self.witness_key),
             certificate=pem_to_der(self.certificate.encode()),
         )
+
+
+AnyIdentity = Identity | ReplicatedIdentity
+_Shape = TypeVar("_Shape", Identity, ReplicatedIdentity)
+
+
+def read_identity(path: StrPath) -> AnyIdentity:
+    is_replicated = "replicas" in read_json(path, dict[str, object])
+    return _read(path, ReplicatedIdentity) if is_replicated else _read(path, Identity)
+
+
+def _read(path: StrPath, shape: type[_Shape]) -> _Shape:
+    identity = read_json(path, shape)
+    try:
+        identity.entry()
+    except FednodeError as error:
+        raise BadFile(
+            f"{path}: {error}", remedy="Correct that value, or get the file again from its peer."
+        ) from None
+    return identity
+
+
+def _written(identity: AnyIdentity) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(identity)) + b"\n"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fednode.errors import NotFound
+from fednode.errors import InvalidInput, NotFound
 from fednode.tlog.tlog_policy import NO_QUORUM, Group, Signer, TlogPolicy
 from fednode.trust.federation import Federation
 
@@ -16,6 +16,12 @@ def quorum_policy(federation: Federation, prefix: str) -> TlogPolicy:
         raise NotFound(
             f"the manifest lists no partition {prefix!r:.200}",
             remedy="Give a prefix as the manifest spells it.",
+        )
+    keys = entry.log_key, *federation.witness_keys(prefix).values()
+    if any(key.needed > 1 for key in keys):
+        raise InvalidInput(
+            f"{prefix} or a witness of it is replicated, and a tlog-policy cannot say that",
+            remedy="Check its anchors with `fednode anchor verify`.",
         )
     urls = {name: one.url for name, one in federation.current.outside_witnesses.items()}
     witnesses = {

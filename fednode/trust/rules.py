@@ -164,6 +164,27 @@ def _check_succession(history: History, entry: PartitionEntry) -> None:
             f"{entry.prefix} uses {last.algorithm}, and a partition's hash never changes",
             remedy="Start a partition with another prefix.",
         )
+    if last is not None and (last.replicas or entry.replicas):
+        _check_replicas_follow(last, entry)
+
+
+def _check_replicas_follow(last: PartitionEntry, entry: PartitionEntry) -> None:
+    """Two quorums in a row must share an honest replica."""
+    if len(last.replicas) != len(entry.replicas):
+        raise BadManifest(
+            f"{entry.prefix} has {len(last.replicas) or 'no'} replicas, which never changes",
+            remedy="Start a partition with another prefix.",
+        )
+    before = {one.name: (one.log_key, one.witness_key, one.engine_key) for one in last.replicas}
+    for one in entry.replicas:
+        keys = one.log_key, one.witness_key, one.engine_key
+        if before.get(one.name, keys) != keys:
+            raise BadManifest(f"{one.name} has other keys", remedy="Give a new replica a new name.")
+    if len(set(entry.replicas) - set(last.replicas)) > 1:
+        raise BadManifest(
+            f"it changes more than one replica of {entry.prefix}",
+            remedy="Change one in each version, and let it catch up before the next.",
+        )
 
 
 def _check_witnesses(new: Manifest, entry: PartitionEntry) -> None:
@@ -230,9 +251,12 @@ def _stated_keys(change: Change) -> Iterator[tuple[str, VerifierKey | bytes]]:
     for witness in change.outside_witnesses:
         yield f"the key of outside witness {witness.name}", witness.key
     for entry in change.partitions:
-        yield f"the log key of {entry.prefix}", entry.log_key
-        yield f"the witness key of {entry.prefix}", entry.witness_key
-        yield f"the certificate of {entry.prefix}", entry.certificate
+        for server in entry.servers:
+            yield f"the log key of {server.name}", server.log_key
+            yield f"the witness key of {server.name}", server.witness_key
+            yield f"the certificate of {server.name}", server.certificate
+        for replica in entry.replicas:
+            yield f"the engine key of {replica.name} of {entry.prefix}", replica.engine_key
 
 
 def _next_terms(

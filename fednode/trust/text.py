@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import zip_longest
 
 from fednode.errors import BadManifest, FednodeError, NewerFormat
@@ -12,10 +13,11 @@ from fednode.graph.names import check_partition
 from fednode.graph.refs import Ref
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.keys import VerifierKey
-from fednode.trust.manifest import Change, Member, OutsideWitness, PartitionEntry
+from fednode.trust.manifest import Change, Member, OutsideWitness, PartitionEntry, Replica
 
 TITLE = "fednode federation manifest, format "
-FORMAT = 1
+# Only a version that lists replicas has the second, so other federations need no upgrade.
+FORMAT, WITH_REPLICAS = 1, 2
 
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,18}")
 _UNPRINTABLE = re.compile(rb"[^\n -~]")
@@ -42,8 +44,10 @@ def lay_out(lines: Iterable[str]) -> str:
 def parse(text: bytes) -> Change:
     title = text.partition(b"\n")[0]
     newer = re.fullmatch(re.escape(TITLE.encode()) + rb"([1-9][0-9]{0,8})", title)
-    if newer and int(newer[1]) != FORMAT:
-        raise NewerFormat(f"the manifest has format {int(newer[1])}; this release reads {FORMAT}")
+    if newer and int(newer[1]) > WITH_REPLICAS:
+        raise NewerFormat(
+            f"the manifest has format {int(newer[1])}; this release reads up to {WITH_REPLICAS}"
+        )
     if odd := _UNPRINTABLE.search(text):
         raise BadManifest(f"the text contains the byte {odd[0]!r}, which is not printable ASCII")
     reader = _Reader(text.decode("ascii"))
@@ -61,7 +65,7 @@ def parse(text: bytes) -> Change:
 
 
 def _lines(change: Change) -> Iterator[str]:
-    yield f"{TITLE}{FORMAT}"
+    yield f"{TITLE}{WITH_REPLICAS if any(one.replicas for one in change.partitions) else FORMAT}"
     yield f"version {change.version}"
     if change.previous is not None:
         yield f"previous {change.previous.hex()}"
@@ -86,15 +90,31 @@ def _entry_lines(entry: PartitionEntry) -> Iterator[str]:
     yield f"partition {entry.prefix}"
     yield f"owner {entry.member}"
     yield f"hash {entry.algorithm}"
-    yield f"peer-address {entry.peer_address}"
-    yield f"api-address {entry.api_address}"
-    yield f"generation {entry.generation}"
-    yield f"log-key {entry.log_key}"
-    yield f"witness-key {entry.witness_key}"
-    yield f"certificate {_b64(entry.certificate)}"
+    for replica in entry.replicas:
+        yield from _replica_lines(replica)
+    if entry.replicas:
+        yield f"signed-by {entry.log_key.needed} of {len(entry.replicas)}"
+    else:
+        yield f"peer-address {entry.peer_address}"
+        yield f"api-address {entry.api_address}"
+        yield f"generation {entry.generation}"
+        yield f"log-key {entry.log_key}"
+        yield f"witness-key {entry.witness_key}"
+        yield f"certificate {_b64(entry.certificate)}"
     yield from (f"witnessed-by {name}" for name in entry.witnesses)
     yield f"tolerated-liars {entry.tolerated}"
     yield f"quorum {entry.quorum} of {len(entry.witnesses)}"
+
+
+def _replica_lines(replica: Replica) -> Iterator[str]:
+    yield f"replica {replica.name}"
+    yield f"peer-address {replica.peer_address}"
+    yield f"api-address {replica.api_address}"
+    yield f"engine-address {replica.engine_address}"
+    yield f"log-key {replica.log_key}"
+    yield f"witness-key {replica.witness_key}"
+    yield f"engine-key {_b64(replica.engine_key)}"
+    yield f"certificate {_b64(replica.certificate)}"
 
 
 class _Reader:
@@ -159,22 +179,43 @@ def _read_outside(name: str, reader: _Reader) -> OutsideWitness:
 
 
 def _read_entry(prefix: str, reader: _Reader) -> PartitionEntry:
-    entry = PartitionEntry(
-        prefix=prefix,
-        member=reader.required("owner"),
-        algorithm=reader.required("hash"),
-        peer_address=reader.required("peer-address"),
-        api_address=reader.required("api-address"),
-        generation=_number(reader.required("generation")),
-        log_key=VerifierKey.parse(reader.required("log-key")),
-        witness_key=VerifierKey.parse(reader.required("witness-key")),
-        certificate=base64.b64decode(reader.required("certificate"), validate=True),
+    member, algorithm = reader.required("owner"), reader.required("hash")
+    if replicas := tuple(_read_replica(name, reader) for name in reader.each("replica")):
+        entry = PartitionEntry.replicated(prefix, member, algorithm, replicas)
+        reader.required("signed-by")
+    else:
+        entry = PartitionEntry(
+            prefix=prefix,
+            member=member,
+            algorithm=algorithm,
+            peer_address=reader.required("peer-address"),
+            api_address=reader.required("api-address"),
+            generation=_number(reader.required("generation")),
+            log_key=VerifierKey.parse(reader.required("log-key")),
+            witness_key=VerifierKey.parse(reader.required("witness-key")),
+            certificate=base64.b64decode(reader.required("certificate"), validate=True),
+        )
+    entry = replace(
+        entry,
         witnesses=tuple(map(check_partition, reader.each("witnessed-by"))),
         tolerated=_number(reader.required("tolerated-liars")),
     )
-    # Derived, and written for the signer's sake. `parse` compares it with the rendered line.
+    # Derived like `signed-by`, and written for the signer's sake. `parse` compares both.
     reader.required("quorum")
     return entry
+
+
+def _read_replica(name: str, reader: _Reader) -> Replica:
+    return Replica(
+        name=name,
+        peer_address=reader.required("peer-address"),
+        api_address=reader.required("api-address"),
+        engine_address=reader.required("engine-address"),
+        log_key=VerifierKey.parse(reader.required("log-key")),
+        witness_key=VerifierKey.parse(reader.required("witness-key")),
+        engine_key=base64.b64decode(reader.required("engine-key"), validate=True),
+        certificate=base64.b64decode(reader.required("certificate"), validate=True),
+    )
 
 
 def _handover(value: str) -> tuple[str, Ref]:

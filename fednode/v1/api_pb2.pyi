@@ -1154,6 +1154,7 @@ class StatusResponse(_message.Message):
     NEEDS_POLICY_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
     CONCERNS_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
     partition: _builtins.str
     size: _builtins.int
     frozen: _builtins.bool
@@ -1194,6 +1195,10 @@ class StatusResponse(_message.Message):
 
     @_builtins.property
     def concerns(self) -> _containers.RepeatedCompositeFieldContainer[Global___Concern]: ...
+    @_builtins.property
+    def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaStatus]:
+        """Of a replicated partition, each by its own word."""
+
     def __init__(
         self,
         *,
@@ -1220,14 +1225,48 @@ class StatusResponse(_message.Message):
         needs_policy: _builtins.bool = ...,
         problems: _abc.Iterable[_builtins.str] | None = ...,
         concerns: _abc.Iterable[Global___Concern] | None = ...,
+        replicas: _abc.Iterable[Global___ReplicaStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchored_size", b"anchored_size", "concerns", b"concerns", "frozen", b"frozen", "frozen_because", b"frozen_because", "generation", b"generation", "manifest_version", b"manifest_version", "needs_policy", b"needs_policy", "overdue", b"overdue", "partition", b"partition", "peers", b"peers", "policy", b"policy", "problems", b"problems", "queued", b"queued", "quorum", b"quorum", "running", b"running", "sinks", b"sinks", "size", b"size", "tolerated_liars", b"tolerated_liars", "unconfirmed", b"unconfirmed", "waiting", b"waiting", "warnings", b"warnings", "witnessed_size", b"witnessed_size", "witnesses", b"witnesses"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchored_size", b"anchored_size", "concerns", b"concerns", "frozen", b"frozen", "frozen_because", b"frozen_because", "generation", b"generation", "manifest_version", b"manifest_version", "needs_policy", b"needs_policy", "overdue", b"overdue", "partition", b"partition", "peers", b"peers", "policy", b"policy", "problems", b"problems", "queued", b"queued", "quorum", b"quorum", "replicas", b"replicas", "running", b"running", "sinks", b"sinks", "size", b"size", "tolerated_liars", b"tolerated_liars", "unconfirmed", b"unconfirmed", "waiting", b"waiting", "warnings", b"warnings", "witnessed_size", b"witnessed_size", "witnesses", b"witnesses"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StatusResponse: _TypeAlias = StatusResponse  # noqa: Y015
+
+@_typing.final
+class ReplicaStatus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    HEIGHT_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    state: _builtins.str
+    """ok, behind, rebuilding, disagrees or unreachable."""
+    height: _builtins.int
+    """The last block that it has carried out."""
+    size: _builtins.int
+    detail: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        state: _builtins.str = ...,
+        height: _builtins.int = ...,
+        size: _builtins.int = ...,
+        detail: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "height", b"height", "name", b"name", "size", b"size", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReplicaStatus: _TypeAlias = ReplicaStatus  # noqa: Y015
 
 @_typing.final
 class Concern(_message.Message):

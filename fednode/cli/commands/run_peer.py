@@ -187,7 +187,8 @@ def serve(
 
     if anchor_every is not None and not 0 < anchor_every < float("inf"):
         raise InvalidInput("--anchor-every must be a number of seconds above 0")
-    config = PeerDirectory.load(directory).config
+    loaded = PeerDirectory.load(directory)
+    config = loaded.config
     logs.configure(config.log_format, config.log_level)
 
     def announce(partition: str, listen: str, api: str) -> None:
@@ -196,7 +197,12 @@ def serve(
         sys.stdout.flush()
 
     try:
-        run(directory, announce, anchor_every, standby=standby)
+        if config.replica.name and not standby:
+            from fednode.replication.serve import serve as run_replica
+
+            run_replica(loaded, announce, anchor_every)
+        else:
+            run(directory, announce, anchor_every, standby=standby)
     except FednodeError as error:
         if config.log_format != "json":
             raise

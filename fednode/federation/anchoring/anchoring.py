@@ -16,6 +16,9 @@ from fednode.federation.witness.external import OutsideWitnesses
 from fednode.graph.times import SECOND
 from fednode.partition.census import take_census
 from fednode.partition.partition import Partition
+from fednode.tlog.checkpoint import cosigned_at
+from fednode.tlog.frontier import Frontier
+from fednode.tlog.note import Note, SignatureLine
 from fednode.trust.heads import VerifiedHead
 from fednode.trust.manifest import PartitionEntry
 from fednode.v1 import peer_pb2 as rpc
@@ -52,16 +55,20 @@ class Anchoring:
 
     def anchor(self) -> VerifiedHead:
         """Covers all that is committed. An idle log does not grow."""
-        partition = self._partition
         with self._lock:
             newest = self.newest
             if newest is not None and not self.is_behind:
                 return newest
             self._signer.require_clearance()
-            log = take_census(partition.store, partition.events)
-            head = partition.federation.check_head(self._signer.sign(log).note)
-            self._book.add(head)
-            return head
+            return self._anchor_at(self._log_with_census())
+
+    def _log_with_census(self) -> Frontier:
+        return take_census(self._partition.store, self._partition.events)
+
+    def _anchor_at(self, log: Frontier) -> VerifiedHead:
+        head = self._partition.federation.check_head(self._signer.sign(log).note)
+        self._book.add(head)
+        return head
 
     def collect(self, *, patient: bool = False, max_age: float | None = None) -> VerifiedHead:
         """Asks the witnesses that have not cosigned the newest anchor, until it has a quorum.
@@ -107,7 +114,24 @@ class Anchoring:
         return newest
 
     def _ask(self, witness: PartitionEntry, anchor: VerifiedHead) -> None:
-        seen_size = self._signer.seen_by.get(witness.prefix, 0)
+        lines: list[SignatureLine] = []
+        has_counted = threading.Event()
+
+        def ask(server: PartitionEntry) -> None:
+            lines.extend(self._cosignature(server, anchor))
+            if len(lines) >= witness.witness_key.needed:
+                cosigned = anchor.vouched_note.with_lines(lines[:]).to_bytes()
+                self._book.add(self._partition.federation.check_head(cosigned))
+                has_counted.set()
+
+        if not witness.replicas:
+            return ask(witness)
+        attempt = partial(self._contacts.troubles.attempt, COSIGNING)
+        tasks = [partial(attempt, one.name, partial(ask, one)) for one in witness.servers]
+        return self._world.fan_out(tasks, has_counted.is_set)
+
+    def _cosignature(self, server: PartitionEntry, anchor: VerifiedHead) -> list[SignatureLine]:
+        seen_size = self._signer.seen_by.get(server.name, 0)
         for _ in range(_TRIES):
             old, new = sorted((seen_size, anchor.size))
             request = rpc.WitnessRequest(
@@ -115,11 +139,12 @@ class Anchoring:
                 seen_size=seen_size,
                 consistency=self._signer.prove([old], new)[0].hashes,
             )
-            reply = self._contacts.call(witness, request, rpc.WitnessResponse)
-            seen_size = self._signer.hear(witness.prefix, reply.seen)
+            reply = self._contacts.call(server, request, rpc.WitnessResponse)
+            seen_size = self._signer.hear(server.name, reply.seen)
             if reply.cosigned:
-                cosigned = self._partition.federation.check_head(reply.cosigned)
-                if cosigned.checkpoint != anchor.checkpoint:
-                    raise BadSignature(f"{witness.prefix} cosigned another head than ours")
-                self._book.add(cosigned)
-                return
+                cosigned = Note.parse(reply.cosigned)
+                if cosigned.text != anchor.note.text:
+                    raise BadSignature(f"{server.name} cosigned another head than ours")
+                is_sound = cosigned_at(cosigned, server.witness_key) is not None
+                return cosigned.lines_of(server.witness_key) if is_sound else []
+        return []

@@ -30,11 +30,19 @@ def back_with(
     request = rpc.ProveRequest(
         origin=anchor.origin, old_sizes=[head.size for head in heads], new_size=anchor.size
     )
-    proofs = [list(one.hashes) for one in contacts.call(owner, request, rpc.ProveResponse).proofs]
-    if len(proofs) != len(heads) or not all(
-        extends(head, anchor.checkpoint, proof) for head, proof in zip(heads, proofs, strict=True)
-    ):
-        raise BadProof(f"{owner.prefix} did not prove that its anchor extends its earlier heads")
+
+    def ask(server: PartitionEntry) -> list[list[bytes]]:
+        given = [
+            list(one.hashes) for one in contacts.call(server, request, rpc.ProveResponse).proofs
+        ]
+        if len(given) != len(heads) or not all(
+            extends(head, anchor.checkpoint, proof)
+            for head, proof in zip(heads, given, strict=True)
+        ):
+            raise BadProof(f"{server.name} did not prove that its anchor extends its earlier heads")
+        return given
+
+    proofs = contacts.first_sound(owner, ask)
     note = anchor.vouched_note.to_bytes()
 
     def save(transaction: Transaction) -> None:

@@ -111,16 +111,17 @@ class HeadSigner:
         if last is not None and last[0] is entry and last[1].size == log.size:
             return last[1]
         self._store.confirm_writer()
-        text = Checkpoint(entry.origin, log.size, log.root()).text
-        head = OwnHead(
-            log.size, sign_note(Note(text), self._world.keys.log_signer(entry)).to_bytes()
-        )
+        note = self._signed_note(Checkpoint(entry.origin, log.size, log.root()))
+        head = OwnHead(log.size, note.to_bytes())
         self.on_signed(head)
         if len(self._signed) >= _REMEMBERED_HEADS:
             self._signed = {}
         self._signed[head.note] = head.size
         self._last = (entry, head)
         return head
+
+    def _signed_note(self, head: Checkpoint) -> Note:
+        return sign_note(Note(head.text), self._world.keys.log_signer(self._partition.entry))
 
     def is_cleared(self) -> bool:
         entry = self._partition.entry
@@ -151,16 +152,20 @@ class HeadSigner:
         partition = self._partition
         request = rpc.LastSeenRequest(origin=partition.entry.origin)
 
-        def ask(witness: PartitionEntry) -> None:
-            reply = self._contacts.call(witness, request, rpc.LastSeenResponse)
-            self.hear(witness.prefix, reply.seen)
+        def ask(witness: PartitionEntry, server: PartitionEntry) -> None:
+            reply = self._contacts.call(server, request, rpc.LastSeenResponse)
+            self.hear(server.name, reply.seen)
+            sizes = [self.seen_by[one.name] for one in witness.servers if one.name in self.seen_by]
+            if witness.replicas and len(sizes) >= witness.witness_key.needed:
+                self._note_seen(witness.prefix, max(sizes))
 
         attempt = partial(self._contacts.troubles.attempt, LAST_SEEN)
         tasks: list[Callable[[], None]] = [
-            partial(attempt, witness.prefix, partial(ask, witness))
+            partial(attempt, server.name, partial(ask, witness, server))
             for witness in self.witnesses()
             if witness.prefix not in self.seen_by
-            and (not patient or self._contacts.is_due(witness.prefix))
+            for server in witness.servers
+            if not patient or self._contacts.is_due(server.name)
         ]
         outside = [] if patient and self.is_cleared() else self.ask_outside()
         self._world.fan_out(tasks + outside, lambda: bool(self.frozen) or self.is_cleared())
@@ -180,10 +185,13 @@ class HeadSigner:
             if not self.holds(claimed):
                 self.check_held(self._partition.federation.check_head(note))
             size = claimed.size
+        self._note_seen(peer, size)
+        return size
+
+    def _note_seen(self, peer: str, size: int) -> None:
         self.seen_by[peer] = size
         if self._partition.hold.is_copy and self.is_cleared():
             self._partition.hold.trust_copy()
-        return size
 
     def holds(self, head: Checkpoint) -> bool:
         return head.size <= self._store.size and self._root_at(head.size) == head.root

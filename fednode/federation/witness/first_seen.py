@@ -101,7 +101,7 @@ class Sightings:
         A retired key's unproven word is dropped, or its thief could stop the log's cosignatures
         for good. And an earlier release stored heads with no note of when it saw them.
         """
-        ids = {key.id.hex() for key in keys}
+        ids = {one.id.hex() for key in keys for one in (key, *key.members)}
         found = Sighting(size, self._now(), "", is_first_sight=False, is_proven=True)
 
         def aligned(held: list[Sighting]) -> list[Sighting]:

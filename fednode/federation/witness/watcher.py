@@ -216,10 +216,14 @@ class Watcher:
     def root_at(self, owner: PartitionEntry, size: int, head: Checkpoint) -> rpc.ConsistencyProof:
         """What the tree under `head` held at a smaller size, as its owner proves it."""
         request = rpc.ProveRequest(origin=head.origin, old_sizes=[size], new_size=head.size)
-        for proof in self._contacts.call(owner, request, rpc.ProveResponse).proofs[:1]:
-            verify_extends(size, head.size, proof.old_root, head.root, list(proof.hashes))
-            return proof
-        raise BadProof(f"{owner.prefix} gave no proof")
+
+        def ask(server: PartitionEntry) -> rpc.ConsistencyProof:
+            for proof in self._contacts.call(server, request, rpc.ProveResponse).proofs[:1]:
+                verify_extends(size, head.size, proof.old_root, head.root, list(proof.hashes))
+                return proof
+            raise BadProof(f"{server.name} gave no proof")
+
+        return self._contacts.first_sound(owner, ask)
 
     def _size_if_vouched(self, note: bytes) -> int:
         if note != self.seen(checkpoint_of(note).origin):

@@ -45,7 +45,9 @@ class TokensAndGrants:
     def new_secret(self) -> str:
         return base64.urlsafe_b64encode(self._events.random(32)).decode().rstrip("=")
 
-    def create_token(self, holder: Caller, by: str, expires: int | None = None) -> str:
+    def create_token(
+        self, holder: Caller, by: str, expires: int | None = None, secret: str = ""
+    ) -> str:
         if holder.scope not in TOKEN_SCOPES:
             raise InvalidInput(
                 f"{holder.scope!r:.40} is not a scope", remedy=f"Use {', '.join(TOKEN_SCOPES)}."
@@ -58,13 +60,15 @@ class TokensAndGrants:
         if expires is not None and expires <= now:
             raise InvalidInput(f"the token would expire in the past, at {format_time(expires)}")
         self._hold.check_confirmed()
-        secret = self.new_secret()
+        secret = secret or self.new_secret()
         token = StoredToken(
             holder.scope, holder.actor, holder.lineage, now, expires=expires, roles=holder.roles
         )
 
         def add(transaction: Transaction) -> None:
-            transaction.secrets.add_token(_digest(secret), token)
+            if transaction.secrets.token(digest_of(secret)) is not None:
+                raise InvalidInput("another token has this secret", remedy="Make a new one.")
+            transaction.secrets.add_token(digest_of(secret), token)
             record_made(transaction, self._events, id_of(secret), token, by)
 
         self._store.write(add)
@@ -113,7 +117,7 @@ class TokensAndGrants:
         }
 
     def caller(self, secret: str) -> Caller:
-        token = self._store.token(_digest(secret))
+        token = self._store.token(digest_of(secret))
         if token is None:
             raise Unauthenticated(f"{self._partition} does not know this token")
         if not token.is_live(self._events.clock()):
@@ -137,7 +141,7 @@ class TokensAndGrants:
             core = pb.Core(kind=kinds.GRANT, actor=actor, grant=pb.Grant(expires=expires))
             stated = msgspec.to_builtins(terms, order="deterministic")
             entry = self._events.append(transaction, core, {_TERMS_FIELD: stated})
-            transaction.secrets.add_grant(_digest(secret), entry.position)
+            transaction.secrets.add_grant(digest_of(secret), entry.position)
             return entry
 
         return secret, self._store.write(append)
@@ -145,7 +149,7 @@ class TokensAndGrants:
     def grant(self, secret: str) -> NodeEntry:
         """Its node, live or not."""
         with self._store.reading() as tables:
-            position = tables.secrets.grant(_digest(secret))
+            position = tables.secrets.grant(digest_of(secret))
             if position is None:
                 raise Unauthenticated(f"{self._partition} does not know this grant")
             return tables.nodes.at(position)
@@ -170,14 +174,14 @@ class TokensAndGrants:
 
 
 def id_of(secret: str) -> str:
-    return short_id(_digest(secret))
+    return short_id(digest_of(secret))
 
 
 def short_id(digest: bytes) -> str:
     return digest[:_ID_BYTES].hex()
 
 
-def _digest(secret: str) -> bytes:
+def digest_of(secret: str) -> bytes:
     return hashlib.sha256(b"fednode/v1/secret\0" + secret.encode()).digest()
 
 

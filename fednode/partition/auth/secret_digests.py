@@ -39,8 +39,12 @@ def digest_key(store: Store) -> bytes:
     return bytes.fromhex(key or store.write(_make_key))
 
 
+def set_key(transaction: Transaction, key: str) -> None:
+    transaction.meta.set(_KEY, key)
+
+
 def _make_key(transaction: Transaction) -> str:
     """On first use, so that an older store needs no upgrade."""
     if (key := transaction.meta.get(_KEY)) is None:
-        transaction.meta.set(_KEY, key := secrets.token_hex(32))
+        set_key(transaction, key := secrets.token_hex(32))
     return key

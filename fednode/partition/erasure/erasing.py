@@ -66,11 +66,13 @@ def erase(store: Store, events: Events, order: ErasureOrder, caller: Caller) -> 
     with store.reading() as tables:
         if tables.notes.has(UNINDEXED):
             store.write(known_copies.index_old)
+    # Of its notes.
+    name = events.random(8).hex()
     if order.preview:
         with store.reading() as tables:
-            return _Plan(tables, order, caller).result(tables)
+            return _Plan(tables, order, caller, name).result(tables)
     with store.rewriting_bodies, _without_joins(store), store.reading() as tables:
-        plan = _Plan(tables, order, caller)
+        plan = _Plan(tables, order, caller, name)
         if order.unconfirmed and plan.is_wide:
             result = plan.result(tables)
             result.needs_confirmation = True
@@ -115,7 +117,7 @@ def _scrub(store: Store) -> None:
 
 
 class _Plan:
-    def __init__(self, tables: Tables, order: ErasureOrder, caller: Caller) -> None:
+    def __init__(self, tables: Tables, order: ErasureOrder, caller: Caller, name: str) -> None:
         self._caller = caller
         self._reach = reach = FieldsToErase(tables, order.target, order.names, caller)
         self._earlier = known_copies.recall(tables, order.target, order.names, caller)
@@ -125,7 +127,7 @@ class _Plan:
                 f"{order.target} has no field {min(missing)!r}",
                 remedy="Check its name. Nothing was erased.",
             )
-        self._name = known_copies.new_name()
+        self._name = name
         values = {place: one for place, one in reach.fields.items() if place not in reach.common}
         self._search = Search(
             tables, values, self._earlier.values, in_inner_runs=isinstance(order.target, str)

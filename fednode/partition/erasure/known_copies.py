@@ -7,7 +7,6 @@ A later erasure finds it by the run that lost the value, and a disclosure by the
 from __future__ import annotations
 
 import hashlib
-import secrets
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
@@ -86,10 +85,6 @@ class KnownCopies:
     erased: list[ValuePlace] = field(default_factory=list)
     copies: dict[ValuePlace, None] = field(default_factory=dict)
     values: list[pb.Field] = field(default_factory=list)
-
-
-def new_name() -> str:
-    return secrets.token_hex(8)
 
 
 def keep(

@@ -27,7 +27,7 @@ from fednode.trust.certificate import pem_to_der
 from fednode.trust.describing import describe, describe_kept
 from fednode.trust.drafting import Draft, draft_version
 from fednode.trust.federation import Federation, naming
-from fednode.trust.identity import Identity
+from fednode.trust.identity import read_identity
 from fednode.trust.manifest import MAX_CHAIN_BYTES, Manifest, OutsideWitness, PartitionEntry
 from fednode.trust.text import TITLE
 
@@ -83,7 +83,7 @@ def create_manifest(
 
     draft = draft_version(
         base,
-        [Identity.read(path) for path in identity_paths],
+        [read_identity(path) for path in identity_paths],
         remove=remove,
         witnesses=witnesses,
         tolerated=tolerated,

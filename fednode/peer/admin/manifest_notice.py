@@ -35,17 +35,14 @@ class Listings(NamedTuple):
 
 def cut_off(prefix: str, before: Federation, after: Federation) -> list[Listings]:
     """The other peers whose link to this one the change breaks."""
-    staying = [
-        Listings(old, new)
-        for old in before.current.partitions.values()
-        if (new := after.entry(old.prefix)) is not None
-    ]
-    changed = {old.prefix for old, new in staying if old.certificate != new.certificate}
-    moved = {old.prefix for old, new in staying if old.peer_address != new.peer_address}
+    listed = {server.name: server for server in after.servers}
+    staying = [Listings(old, listed[old.name]) for old in before.servers if old.name in listed]
+    changed = {old.name for old, new in staying if old.certificate != new.certificate}
+    moved = {old.name for old, new in staying if old.peer_address != new.peer_address}
     return [
         Listings(old, new)
         for old, new in staying
-        if old.prefix != prefix and (prefix in changed or old.prefix in changed | moved)
+        if old.prefix != prefix and (prefix in changed or old.name in changed | moved)
     ]
 
 

@@ -76,7 +76,7 @@ class EvidenceCalls:
         expires = min(request.expires or usual, MAX_TIME)
         caller.check_outlasts(expires)
         secret, entry = partition.access.create_grant(terms, expires, caller.actor)
-        for_disclosure.prepare(self.coordinator)
+        self._anchor_for_grant()
         grant = Grant(
             **self._whereabouts(),
             secret=secret,
@@ -110,6 +110,9 @@ class EvidenceCalls:
         return api.CompactResponse(
             nodes=moved.nodes, bytes=moved.size, records=map(str, moved.records)
         )
+
+    def _anchor_for_grant(self) -> None:
+        for_disclosure.prepare(self.coordinator)
 
     def _check_may_change(self, caller: Caller, lineage: str) -> None:
         caller.check_lineage(lineage)

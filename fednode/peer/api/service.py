@@ -227,7 +227,7 @@ class ApiService(MembershipCalls, ErasureCalls, TotalCalls, ApprovalCalls, Servi
         token = AccessToken(
             **self._whereabouts(),
             **self.web_access()._asdict(),
-            secret=partition.access.create_token(holder, by, expires),
+            secret=partition.access.create_token(holder, by, expires, self._token_secret()),
             lineage=holder.lineage,
             scope=holder.scope,
             actor=holder.actor,
@@ -237,6 +237,9 @@ class ApiService(MembershipCalls, ErasureCalls, TotalCalls, ApprovalCalls, Servi
         return api.CreateTokenResponse(
             file=token.to_bytes(), id=token_id, expires=expires, roles=holder.roles
         )
+
+    def _token_secret(self) -> str:
+        return self.coordinator.partition.access.new_secret()
 
     def list_tokens(
         self, caller: Caller, _request: api.ListTokensRequest

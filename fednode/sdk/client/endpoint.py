@@ -29,7 +29,6 @@ from fednode.sdk.run import keys
 from fednode.v1 import api_pb2 as api
 
 if TYPE_CHECKING:
-    from fednode.rpc.client import Connection
     from fednode.sdk.client.sent_values import SentValues
 
 M = TypeVar("M", bound=Message)
@@ -59,18 +58,34 @@ class HandedOver(NamedTuple):
     headers: Sequence[Header]
 
 
+class Line(Protocol):
+    """To one peer, or to a quorum of replicas."""
+
+    secret: str
+
+    def call(self, request: Message, reply: type[M], seconds: float | None = None) -> M: ...
+
+    def stream(self, request: Message, reply: type[M]) -> Iterator[M]: ...
+
+    def close(self) -> None: ...
+
+
+def _connection_for(credential: Credential) -> Line:
+    if credential.replicas:
+        from fednode.replication.client.connection import QuorumConnection
+
+        return QuorumConnection(credential)
+    from fednode.rpc.client import Connection
+
+    pinned = credential.certificate.encode()
+    return Connection(credential.partition, credential.address, pinned, secret=credential.secret)
+
+
 class _Link:
     """One process's way to the peer."""
 
     def __init__(self, credential: Credential) -> None:
-        from fednode.rpc.client import Connection
-
-        self.connection = connection = Connection(
-            credential.partition,
-            credential.address,
-            credential.certificate.encode(),
-            secret=credential.secret,
-        )
+        self.connection = connection = _connection_for(credential)
         self.shared = SharedCalls(lambda request: connection.call(request, api.CommitResponse))
         self._sent: SentValues | None = None
 
@@ -132,7 +147,7 @@ class Remote:
             return self._link
 
     @property
-    def _connection(self) -> Connection:
+    def _connection(self) -> Line:
         return self._linked().connection
 
     def _close(self) -> None:
@@ -149,7 +164,8 @@ class Remote:
                 proposal.key = proposal.key or keys.for_resending()
             alone = partial(link.connection.call, reply=api.CommitResponse)
             send = link.shared.commit if self._is_quick(request) else alone
-            if request.ByteSize() >= SHARED_SIZES.start:
+            # What replicas share in their stores differs, so they could not agree on a base.
+            if request.ByteSize() >= SHARED_SIZES.start and not self._credential.replicas:
                 send = partial(link.sent.commit, send=send)
             return cast("M", self._retrying(request, partial(send, request)))
         return self._retrying(request, lambda: link.connection.call(request, reply))

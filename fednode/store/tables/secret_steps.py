@@ -12,6 +12,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from hashlib import sha256
 from itertools import islice
 
@@ -24,9 +25,11 @@ from fednode.store.tables.filing import bounds_of, name_at, prefixes_below
 from fednode.v1 import node_pb2 as pb
 
 NOTE = "INSERT INTO meta VALUES (?, ?)"
+_OWN_SALT = os.urandom(32).hex()
+# Replicas must write the same notes, so they use the salt that a request brings.
+SALT: ContextVar[str] = ContextVar("fednode_shape_salt", default=_OWN_SALT)
 
 _DIGEST = DIGEST_PREFIX.encode()
-_SALT = os.urandom(32).hex()
 # The writer parses no longer value. Such a step stands only for itself.
 _MOST_PARSED = 2**15
 # So many alike steps are tried, for one of which nothing has been erased.
@@ -59,7 +62,7 @@ def _layout(form: object) -> str:
     """Empty if it holds no secret. A list's length and order do not count."""
     if isinstance(form, dict):
         under = sorted((key, _layout(one)) for key, one in form.items())
-        return _hash([_SALT, under]) if any(one for _, one in under) else ""
+        return _hash([SALT.get(), under]) if any(one for _, one in under) else ""
     if isinstance(form, list):
         items = sorted(set(map(_layout, form)) - {""})
         return _hash(items) if items else ""

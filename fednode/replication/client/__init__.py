@@ -1,0 +1,1 @@
+"""Asking every replica, and believing only what a quorum says."""

@@ -1,0 +1,175 @@
+"""Getting one answer from a partition's replicas.
+
+Invariant: the start of an answer counts only from 2f+1 replicas. So a quorum judged each step, and
+any later answer comes from at least one honest replica that has carried it out.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from fednode.errors import Closed, CutOff, FednodeError, NoAnswer, ReplicasAway, UnpinnedCertificate
+from fednode.replication import handling
+from fednode.replication.answers import error_in, failure_of
+from fednode.replication.client.polling import Poll, ReplicaLine
+from fednode.replication.client.votes import Backers, Votes, answer_of
+from fednode.replication.packets import SignedPacket, key_of_token, public_text
+from fednode.rpc.credentials import Credential, ReplicaAddress
+from fednode.rpc.declarations import NOT_DONE
+from fednode.tlog.keys import liars_among
+from fednode.v1 import replica_pb2 as wire
+
+# For a packet that has no block. One that has is waited for, as a single peer's call would be.
+PATIENCE_SECONDS = 15.0
+# A replica that hangs fails its keepalive much sooner.
+LONG_CALL_SECONDS = 3600.0
+
+_CALL_SECONDS = 20.0
+_LAST_ANSWER_SECONDS = 0.1
+_PAUSE_SECONDS = 0.05
+_ROSTER_SECONDS = 1.0
+_SHAPE_SALT = os.urandom(32).hex()
+
+
+class Quorum:
+    def __init__(self, credential: Credential) -> None:
+        self.partition = credential.partition
+        self._key = key_of_token(credential.secret)
+        self._shown = public_text(self._key.verifier.public)
+        self._lock = threading.Lock()
+        self.manifest_version = credential.manifest_version
+        self.lines = [ReplicaLine(self.partition, one, self._shown) for one in credential.replicas]
+        self._retired: list[ReplicaLine] = []
+        self.liars = liars_among(len(self.lines))
+        self.needed = 2 * self.liars + 1
+
+    def sign(self, method: str, request: bytes, new_key: str = "") -> SignedPacket:
+        content = wire.Packet(
+            method=method, request=request, new_key=new_key, shape_salt=_SHAPE_SALT
+        )
+        return SignedPacket.sign(content, self.partition, self._key)
+
+    def write(self, packet: SignedPacket, seconds: float | None = None) -> Iterator[bytes]:
+        return self.pages(self._agreed(lambda: packet, seconds, in_order=True))
+
+    def read(self, method: str, request: bytes, seconds: float | None = None) -> Iterator[bytes]:
+        """Each try is a new packet, since a replica answers it only at its place in the order."""
+        return self.pages(self._agreed(lambda: self.sign(method, request), seconds, in_order=False))
+
+    def ask_each(
+        self, packet: SignedPacket, seconds: float, *, in_order: bool = False
+    ) -> Poll[wire.AskResponse]:
+        request = wire.AskRequest(
+            packet=packet.raw, in_order=in_order, manifest_version=self.manifest_version
+        )
+        return Poll(dict.fromkeys(self.lines, request), wire.AskResponse, seconds)
+
+    def watch(self, packet: SignedPacket, seconds: float) -> None:
+        """Returns once an honest replica has news, or has waited for all of its time."""
+        requests = dict.fromkeys(self.lines, wire.WatchRequest(packet=packet.raw))
+        woken = failed = 0
+        for _, said in Poll(requests, wire.WatchResponse, seconds + _CALL_SECONDS):
+            woken += not isinstance(said, FednodeError)
+            failed += isinstance(said, FednodeError)
+            if max(woken, failed) > self.liars:
+                return
+
+    def pages(self, backers: Backers) -> Iterator[bytes]:
+        """The rest is of the same state as its start, so one honest replica's word will do."""
+        while True:
+            answer = answer_of(backers)
+            yield from answer.pages
+            if answer.HasField("failure"):
+                raise error_in(answer.failure)
+            if not answer.cursor:
+                return
+            backers = self._more(backers)
+
+    def away(self, why: str) -> ReplicasAway:
+        return ReplicasAway(
+            f"{self.needed} of the {len(self.lines)} replicas of {self.partition} must agree, "
+            f"but {why}"
+        )
+
+    def close(self) -> None:
+        for line in (*self.lines, *self._retired):
+            line.connection.close()
+
+    def _agreed(
+        self, packet: Callable[[], SignedPacket], seconds: float | None, *, in_order: bool
+    ) -> Backers:
+        is_write, deadline = in_order, time.monotonic() + (seconds or PATIENCE_SECONDS)
+        while True:
+            limit = seconds or (_CALL_SECONDS if is_write else LONG_CALL_SECONDS)
+            poll, votes = self.ask_each(packet(), limit, in_order=in_order), Votes()
+            absent, waits, rosters = [], Counter[str](), Counter[bytes]()
+            for line, said in poll:
+                if isinstance(said, Closed):
+                    raise said
+                if isinstance(said, (NoAnswer, UnpinnedCertificate, *NOT_DONE)):
+                    absent.append(said)
+                elif isinstance(said, FednodeError):
+                    votes.add(line, wire.Answer(failure=failure_of(said)))
+                else:
+                    self._hear_roster(said.roster, rosters)
+                    waits[said.waits] += 1
+                    if not said.waits:
+                        votes.add(line, said.answer)
+                if len(votes.most) >= self.needed:
+                    return votes.most
+                if len(absent) > self.liars:
+                    break
+                if len(self.lines) - poll.left - len(absent) >= self.needed and not in_order:
+                    poll.patience = _LAST_ANSWER_SECONDS
+            if len(absent) > self.liars and not self.learn_roster():
+                raise self.away(f"at least {len(absent)} are away: {absent[-1]}")
+            if waits[handling.LISTED] > self.liars and not seconds:
+                deadline = time.monotonic() + PATIENCE_SECONDS
+            if time.monotonic() >= deadline:
+                raise self.away(f"only {len(votes.most)} gave the same answer in time")
+            time.sleep(_PAUSE_SECONDS if in_order else 0)
+            in_order = True
+
+    def learn_roster(self) -> bool:
+        """Whether it has changed. Replicas that seem away may have been replaced."""
+        version, heard = self.manifest_version, Counter[bytes]()
+        for _, said in self.ask_each(self.sign(handling.IDENTIFY, b""), _ROSTER_SECONDS):
+            if not isinstance(said, FednodeError):
+                self._hear_roster(said.roster, heard)
+        return self.manifest_version > version
+
+    def _hear_roster(self, roster: wire.Roster, heard: Counter[bytes]) -> None:
+        if roster.manifest_version <= self.manifest_version:
+            return
+        heard[key := roster.SerializeToString()] += 1
+        with self._lock:
+            if heard[key] > self.liars and roster.manifest_version > self.manifest_version:
+                known = {line.listed: line for line in self.lines}
+                listed = [ReplicaAddress(o.name, o.address, o.certificate) for o in roster.replicas]
+                self.lines = [
+                    known.pop(one)
+                    if one in known
+                    else ReplicaLine(self.partition, one, self._shown)
+                    for one in listed
+                ]
+                self._retired += known.values()
+                self.manifest_version = roster.manifest_version
+
+    def _more(self, backers: Backers) -> Backers:
+        requests = {line: wire.MoreRequest(cursor=one.cursor) for line, one in backers.items()}
+        poll, votes = Poll(requests, wire.MoreResponse, LONG_CALL_SECONDS), Votes()
+        for line, said in poll:
+            if isinstance(said, FednodeError):
+                votes.add(line, wire.Answer(failure=failure_of(said)))
+            else:
+                votes.add(line, said.answer)
+            if len(votes.most) > self.liars:
+                # The others are needed if one of these stops, or lies on a later page.
+                poll.patience = 1.0
+        if len(votes.most) <= self.liars:
+            raise CutOff(f"the replicas of {self.partition} did not agree on the rest of an answer")
+        return votes.most

@@ -1,0 +1,33 @@
+"""Counting replicas' answers that say the same."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+
+from fednode.replication.client.polling import ReplicaLine
+from fednode.v1 import replica_pb2 as wire
+
+Backers = dict[ReplicaLine, wire.Answer]
+
+
+class Votes:
+    def __init__(self) -> None:
+        self._by_meaning: dict[Hashable, Backers] = defaultdict(dict)
+
+    def add(self, line: ReplicaLine, answer: wire.Answer) -> None:
+        """Errors count by their codes, since a message may name the replica that gave it."""
+        failure = answer.failure
+        error = failure.code, failure.cause, failure.item
+        meaning = tuple(answer.pages), error, answer.height, bool(answer.cursor)
+        self._by_meaning[meaning][line] = answer
+
+    @property
+    def most(self) -> Backers:
+        return max(self._by_meaning.values(), key=len, default={})
+
+
+def answer_of(backers: Backers) -> wire.Answer:
+    """With the wording that most of them gave."""
+    wordings = Counter(one.failure.SerializeToString() for one in backers.values())
+    return max(backers.values(), key=lambda one: wordings[one.failure.SerializeToString()])

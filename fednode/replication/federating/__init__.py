@@ -1,0 +1,1 @@
+"""What a replica does differently from a single peer, towards the other members."""

@@ -1,0 +1,1 @@
+"""Agreeing on the order of packets, by their hashes. CometBFT does the agreeing."""

@@ -1,0 +1,188 @@
+"""One open replica: its store, its place in the order, and its part in the federation."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from random import Random
+
+from fednode.errors import BadFile, BadManifest
+from fednode.federation.environment import World
+from fednode.federation.transport import GrpcTransport
+from fednode.files import CONFIG
+from fednode.graph.hashing import algorithm_named
+from fednode.partition.partition import Partition
+from fednode.peer.directory import ENGINE_KEY, LOG_KEY, WITNESS_KEY, PeerDirectory, read_signing_key
+from fednode.peer.directory_lock import SERVING, DirectoryLock
+from fednode.peer.https.web_access import WebAccess
+from fednode.peer.parallel_calls import ThreadedFanOut
+from fednode.peer.storage import database_of, stored_manifest
+from fednode.replication.execution import manifests
+from fednode.replication.execution.api import ReplicaApi
+from fednode.replication.execution.blocks import BlockResult, Blocks
+from fednode.replication.execution.executor import Executor
+from fednode.replication.execution.expiries import AgreedExpiries
+from fednode.replication.execution.own_packets import handlers_for
+from fednode.replication.execution.reads import Reads
+from fednode.replication.execution.store import ReplicaStore
+from fednode.replication.federating.coordinator import ReplicaCoordinator
+from fednode.replication.ordering import engine_files
+from fednode.replication.ordering.chain import Chain
+from fednode.replication.ordering.engine import Engine, find_program
+from fednode.replication.ordering.pool import PacketPool
+from fednode.replication.ordering.rosters import Roster, rosters_of
+from fednode.replication.ordering.spool import Spool
+from fednode.replication.own_requests import OwnRequests
+from fednode.replication.siblings import Siblings
+from fednode.store.sql.sqlite_host import check_local
+from fednode.tlog.signing import SigningKey
+from fednode.trust.manifest import PartitionEntry
+from fednode.v1 import replica_pb2 as wire
+
+PACKETS = "packets"
+
+_log = logging.getLogger(__name__)
+
+
+def open_store(directory: PeerDirectory) -> ReplicaStore:
+    check_local(database := database_of(directory))
+    return ReplicaStore(database, directory.config.prefix, directory.config.hash, directory.path)
+
+
+class OpenReplica:
+    def __init__(self, directory: PeerDirectory) -> None:
+        self.directory = directory
+        config = directory.config
+        _check_settings(directory)
+        self.name, self._home = config.replica.name, directory.path / engine_files.ENGINE
+        self._program = find_program(config.replica.program, directory.path)
+        self.software = f"fednode {version('fednode')}"
+        self.tls_identity = directory.tls_key_pem(), directory.tls_certificate_pem()
+        keys = _OwnKeys(directory)
+        self._engine_key = read_signing_key(directory.path / ENGINE_KEY)
+        self.engine: Engine | None = None
+        with ExitStack() as stack:
+            stack.callback(DirectoryLock(directory.path, SERVING).release)
+            self.store = store = open_store(directory)
+            stack.callback(store.close)
+            federation = stored_manifest(store) or directory.federation()
+            algorithm = algorithm_named(config.hash)
+            partition = Partition(
+                config.prefix, algorithm, store, federation, store.clock, self._random
+            )
+            partition.expiries = AgreedExpiries(store, partition.expiries.policy_in)
+            if keys.log.verifier not in partition.entry.log_key.members:
+                raise BadManifest(
+                    f"version {federation.version} of the manifest does not list {self.name}",
+                    remedy="A new replica needs `fednode federation join`. A retired one is over.",
+                )
+            fan_out, transport = ThreadedFanOut(), GrpcTransport(lambda: self.tls_identity)
+            stack.callback(fan_out.close)
+            stack.callback(transport.close)
+            world = World(transport, fan_out, keys, store.clock, Random(), config.parent_deadline)
+            self.siblings = siblings = Siblings(self.name, partition, world)
+            self.pool = pool = PacketPool(Spool(directory.path / PACKETS))
+            self.own = OwnRequests(config.prefix, keys.log, pool, siblings, self._wait_until)
+            self.coordinator = ReplicaCoordinator(partition, world, store, self.own)
+            install = partial(manifests.join, partition)
+            self.api = ReplicaApi(self.coordinator, install, config.claim_within, WebAccess)
+            self.reads = Reads(store)
+            state_file = self._home / engine_files.CHAIN_STATE
+            self.chain = Chain(state_file, pool, self._rosters, siblings.fetch)
+            self.blocks = Blocks(store, self.api, handlers_for(self.coordinator))
+            self.executor = Executor(self.blocks, self.chain, pool, siblings.fetch)
+            self.executor.listeners.append(self._follow_manifest)
+            stack.callback(self.executor.close)
+            stack.callback(self._stop_engine)
+            self._resources = stack.pop_all()
+
+    def start_engine(self) -> bool:
+        """False while it cannot tell at which heights it voted before its disk was lost."""
+        if not (self._home / engine_files.LAST_VOTE).exists():
+            entry = self.coordinator.partition.entry
+            said = sorted(one.decided for one in self.siblings.answering)
+            if len(said) < entry.log_key.needed - 1:
+                return False
+            # A liar cannot keep it out for long, and an honest one may be a block ahead.
+            decided = min(said[-1], said[-1 - entry.lying_replicas] + 1)
+            engine_files.forbid_votes_through(self._home, decided + 1)
+        self.engine = Engine(self._program, self._home, self.chain, self._configure_engine)
+        self.pool.on_waiting = self.engine.wake
+        return True
+
+    def progress(self) -> wire.ProgressResponse:
+        log = self.store.durable
+        return wire.ProgressResponse(
+            height=self.executor.height,
+            size=log.size,
+            root=log.root(),
+            decided=self.chain.state.height,
+            is_rebuilding=not self.executor.has_state,
+            software=self.software,
+        )
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _stop_engine(self) -> None:
+        if self.engine is not None:
+            self.engine.close()
+
+    def _configure_engine(self, private: Path) -> None:
+        others = [one for one in self.coordinator.partition.entry.replicas if one.name != self.name]
+        settings = engine_files.settings_for(private, self.directory.config.replica.engine, others)
+        engine_files.write_settings(self._home, settings, self._rosters()[0])
+        engine_files.write_key(private / "key.json", self._engine_key)
+
+    def _rosters(self) -> list[Roster]:
+        partition = self.coordinator.partition
+        return rosters_of(partition.federation, partition.prefix)
+
+    def _follow_manifest(self, result: BlockResult) -> None:
+        if result.federation is not self.coordinator.partition.federation:
+            self.directory.install(result.federation)
+            self.coordinator.join(result.federation)
+
+    def _random(self, size: int) -> bytes:
+        block = self.store.setting.block
+        return os.urandom(size) if block is None else block.random(size)
+
+    def _wait_until(self, holds: Callable[[], bool], seconds: float) -> bool:
+        return holds() or self.executor.wait_until(holds, seconds)
+
+
+class _OwnKeys:
+    """The manifest lists each replica's, and no rotation changes them."""
+
+    def __init__(self, directory: PeerDirectory) -> None:
+        self.log = read_signing_key(directory.path / LOG_KEY)
+        self._witness = read_signing_key(directory.path / WITNESS_KEY)
+
+    def log_signer(self, entry: PartitionEntry) -> SigningKey:
+        return self.log
+
+    def witness_signer(self, entry: PartitionEntry) -> SigningKey:
+        return self._witness
+
+
+def _check_settings(directory: PeerDirectory) -> None:
+    config = directory.config
+    for setting, is_given, why in (
+        ("store", config.store, "each keeps its own, in SQLite"),
+        ("[storage]", config.storage.objects or config.storage.cold, "each keeps every field"),
+        ("evaluator", config.evaluator, "each judges for itself"),
+        ("[web]", config.web.listen or config.oidc.issuer, "that is a gateway's work"),
+        ("[otlp]", config.otlp.listen, "no replica may commit"),
+        ("[webhooks]", config.webhooks != type(config.webhooks)(), "no one replica is believed"),
+        ("[witness]", config.witness.listen, "no one replica's cosignature counts"),
+    ):
+        if is_given:
+            raise BadFile(
+                f"{directory.path / CONFIG}: a replica takes no {setting}, since {why}",
+                remedy="Remove that setting.",
+            )

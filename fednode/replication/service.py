@@ -1,0 +1,138 @@
+"""What a replica answers to clients."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+
+from fednode.errors import Forbidden, NoAnswer, Unreachable
+from fednode.federation.delegation_messages import receive
+from fednode.graph.user_input import is_meant_as_ref
+from fednode.partition.auth.caller import Caller
+from fednode.partition.commit.draft import known_ref
+from fednode.partition.log_end import wait_for_more
+from fednode.replication import handling
+from fednode.replication.execution.api import addresses_of, request_in
+from fednode.replication.execution.store import NeedsOrder, View
+from fednode.replication.packets import LIFE, SignedPacket, public_text
+from fednode.replication.replica import OpenReplica
+from fednode.replication.standing import add_standing
+from fednode.rpc.declarations import CallScope
+from fednode.rpc.methods import Service, method_for
+from fednode.v1 import api_pb2 as api
+from fednode.v1 import replica_pb2 as wire
+
+# The client asks again, and so learns whether its packet has a block.
+_ANSWER_SECONDS = 3.0
+_CATCH_UP_SECONDS = 0.5
+
+
+@dataclass
+class ReplicaService(Service):
+    """Its caller is the public key that a call shows, which has been found to be a token's."""
+
+    callers_have = CallScope.ANY_TOKEN
+
+    replica: OpenReplica
+
+    def identify(self, shown: str) -> str:
+        if not self.replica.executor.has_state:
+            raise Unreachable(f"{self.replica.name} is being rebuilt")
+        self.replica.coordinator.partition.access.caller(shown)
+        return shown
+
+    def ask(self, shown: str, request: wire.AskRequest) -> wire.AskResponse:
+        packet = self._packet(shown, request.packet)
+        partition = self.replica.coordinator.partition
+        content = packet.opened(partition.prefix)
+        if content.method != handling.IDENTIFY:
+            self._prepare(self.replica.api.caller_of(packet), content)
+        if content.method in handling.OWN_WORDS:
+            response = wire.AskResponse(answer=self._own_word(packet, content))
+        elif content.method in handling.WRITES or request.in_order:
+            response = self._in_order(packet)
+        else:
+            response = self._read(packet, self.replica.store.new_view())
+        if partition.federation.version > request.manifest_version:
+            response.roster.manifest_version = partition.federation.version
+            for one in addresses_of(partition.entry):
+                response.roster.replicas.add(
+                    name=one.name, address=one.address, certificate=one.certificate
+                )
+        return response
+
+    def watch(self, shown: str, request: wire.WatchRequest) -> wire.WatchResponse:
+        packet, store = self._packet(shown, request.packet), self.replica.store
+        asked = request_in(packet.opened(self.replica.coordinator.partition.prefix))
+        if isinstance(asked, api.WaitRequest):
+            self.replica.executor.wait_until(lambda: store.size >= asked.size, _ANSWER_SECONDS)
+            wait_for_more(store, asked, self.replica.api.caller_of(packet))
+        return wire.WatchResponse()
+
+    def more(self, shown: str, request: wire.MoreRequest) -> wire.MoreResponse:
+        return wire.MoreResponse(answer=self.replica.reads.more(shown, request.cursor))
+
+    def _packet(self, shown: str, raw: bytes) -> SignedPacket:
+        packet = SignedPacket(raw)
+        content = packet.opened(self.replica.coordinator.partition.prefix)
+        if public_text(packet.key) != shown:
+            raise Forbidden("the request is signed by another token than the call shows")
+        if abs(content.expires - LIFE - time.time_ns() // 1000) > LIFE:
+            raise NoAnswer(
+                "this machine's clock is more than two minutes from the replicas'",
+                remedy="Set the clock, and send the request again.",
+            )
+        return packet
+
+    def _prepare(self, caller: Caller, content: wire.Packet) -> None:
+        """Refuses what no block need hold, and fetches what no block may."""
+        coordinator, request = self.replica.coordinator, request_in(content)
+        if needs := method_for(request).declared.needs:
+            self.replica.api.check_scope(caller, needs)
+        if isinstance(request, api.ReceiveRequest):
+            receive(coordinator, request.ref, caller, reply_to=request.reply_to)
+        elif isinstance(request, api.CommitRequest):
+            partition = coordinator.partition
+            named = {
+                parent.name
+                for proposal in request.proposals
+                for parent in proposal.parents
+                if is_meant_as_ref(parent.name)
+                and not parent.name.startswith(f"{partition.prefix}@")
+            }
+            if named:
+                coordinator.exchange.resolve(
+                    {known_ref(one, partition.federation) for one in named}
+                )
+
+    def _own_word(self, packet: SignedPacket, content: wire.Packet) -> wire.Answer:
+        replica = self.replica
+        # Another replica may have acknowledged what this one is about to carry out.
+        decided = replica.chain.last_listing
+        replica.executor.wait_until(lambda: replica.executor.height >= decided, _CATCH_UP_SECONDS)
+        pages = replica.api.pages(packet)
+        if content.method == "Status":
+            pages = (add_standing(replica, page) for page in pages)
+        return replica.reads.begin(public_text(packet.key), pages, None)
+
+    def _in_order(self, packet: SignedPacket) -> wire.AskResponse:
+        pool = self.replica.pool
+        with self.replica.executor.results.awaiting(packet.id) as awaited:
+            if not awaited.ready.is_set():
+                pool.add(packet)
+                awaited.ready.wait(_ANSWER_SECONDS)
+            view, awaited.view = awaited.view, None
+        if view is not None:
+            return self._read(packet, view)
+        if awaited.answer is not None:
+            return wire.AskResponse(answer=awaited.answer)
+        is_ahead = pool.height_of(packet.id) > self.replica.executor.height
+        return wire.AskResponse(waits=handling.LISTED if is_ahead else handling.UNLISTED)
+
+    def _read(self, packet: SignedPacket, view: View) -> wire.AskResponse:
+        pages = self.replica.api.pages(packet)
+        try:
+            answer = self.replica.reads.begin(public_text(packet.key), pages, view)
+        except NeedsOrder:
+            return wire.AskResponse(waits=handling.NEEDS_ORDER)
+        return wire.AskResponse(answer=answer)
