@@ -37,25 +37,25 @@ def one_at_a_time(bench: Bench) -> float:
 
 def embedded(bench: Bench) -> float:
     with bench.scratch() as folder, fednode.open(make_store(folder).directory) as peer:
-        return _seconds_each(bench, peer)
+        return seconds_each(peer, bench.scaled(SINGLE_NODES))
 
 
 def connected(bench: Bench) -> float:
     with bench.scratch() as folder, make_store(folder).served() as peer:
-        return _seconds_each(bench, peer)
+        return seconds_each(peer, bench.scaled(SINGLE_NODES))
 
 
 def with_totals(bench: Bench) -> float:
     with bench.scratch() as folder, fednode.open(make_store(folder).directory) as peer:
         peer.set_policy(workload.POLICY + _TOTALS)
-        seconds = _seconds_each(bench, peer)
+        seconds = seconds_each(peer, bench.scaled(SINGLE_NODES))
         sums = [one.sum for one in peer.totals("calls") if one.holder]
         check("the calls counted", sum(filter(None, sums)), WARM_UP + bench.scaled(SINGLE_NODES))
     return seconds
 
 
-def _seconds_each(bench: Bench, peer: fednode.Peer) -> float:
-    nodes, lineage = bench.scaled(SINGLE_NODES), new_lineage()
+def seconds_each(peer: fednode.Peer, nodes: int) -> float:
+    lineage = new_lineage()
     workload.commit_each(peer, steps(new_lineage(), WARM_UP))
     seconds, _ = timed(workload.commit_each, peer, list(steps(lineage, nodes)))
     workload.check_stored(peer, lineage, nodes)
@@ -71,12 +71,16 @@ def in_batches(bench: Bench) -> float:
 
 
 def from_threads(bench: Bench) -> float:
-    each, lineage = bench.scaled(NODES_A_THREAD, unit=5), new_lineage()
-    shares = [list(steps(f"{lineage}/thread-{number}", each)) for number in range(THREADS)]
     with bench.scratch() as folder, make_store(folder).served() as peer:
-        workload.commit_each(peer, steps(new_lineage(), WARM_UP))
-        seconds, _ = timed(workload.in_threads, partial(workload.commit_each, peer), shares)
-        workload.check_stored(peer, lineage, each * THREADS)
+        return rate_of_threads(peer, bench.scaled(NODES_A_THREAD, unit=5))
+
+
+def rate_of_threads(peer: fednode.Peer, each: int) -> float:
+    lineage = new_lineage()
+    shares = [list(steps(f"{lineage}/thread-{number}", each)) for number in range(THREADS)]
+    workload.commit_each(peer, steps(new_lineage(), WARM_UP))
+    seconds, _ = timed(workload.in_threads, partial(workload.commit_each, peer), shares)
+    workload.check_stored(peer, lineage, each * THREADS)
     return each * THREADS / seconds
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import audits, commits, graph_steps, growth, proxied_calls, served_steps
+from benchmarks import audits, commits, graph_steps, growth, proxied_calls, replicated, served_steps
 from benchmarks.bench import Bench, Store
-from benchmarks.peers import etcd, first_release, git, hypercore, merkle, witness
+from benchmarks.peers import cometbft, etcd, first_release, git, hypercore, merkle, witness
 from benchmarks.peers.install import Unavailable, python_version
 
 Side = Callable[[Bench], float]
@@ -80,6 +80,11 @@ def _at_both_sizes(title: str, measure: Callable[[Bench, Store], float]) -> Row:
         1.3,
         is_rate=False,
     )
+
+
+def _the_engine(measure: Side) -> Beside:
+    name = "four CometBFT {version} nodes with its `persistent_kvstore`, as many callers, no TLS"
+    return Beside(name, measure, "each block", "votes only", cometbft.version)
 
 
 ROWS = {
@@ -183,6 +188,32 @@ ROWS = {
             first_release.version,
         ),
         1,
+        is_rate=False,
+    ),
+    "replicas": Row(
+        "32 threads committing to four replicas",
+        replicated.from_threads,
+        _the_engine(cometbft.from_threads),
+        0.5,
+    ),
+    "replicas-latency": Row(
+        "One commit to four replicas",
+        replicated.one_caller,
+        _the_engine(cometbft.one_caller),
+        3,
+        is_rate=False,
+    ),
+    "replicas-cost": Row(
+        "32 threads committing to four replicas",
+        replicated.from_threads,
+        Beside("the same to a single peer", commits.from_threads, "same", "same"),
+        None,
+    ),
+    "replicas-cost-latency": Row(
+        "One commit to four replicas",
+        replicated.one_caller,
+        Beside("one to a single peer", commits.connected, "same", "same"),
+        None,
         is_rate=False,
     ),
     "grown-commit": _at_both_sizes("A commit", growth.commit),

@@ -21,9 +21,13 @@ def bench(tmp_path_factory):
     return Bench(tmp_path_factory.mktemp("bench"), scale=0.0001, repeats=1)
 
 
-@pytest.mark.parametrize("name", ROWS)
+# Some rows differ only in what they are compared with.
+@pytest.mark.parametrize("name", {row.measure: name for name, row in ROWS.items()}.values())
 def test_fednodes_side_of_a_row_passes_its_own_checks(bench, name):
-    assert math.isfinite(ROWS[name].measure(bench))
+    try:
+        assert math.isfinite(ROWS[name].measure(bench))
+    except install.Unavailable as error:
+        pytest.skip(str(error))
 
 
 @pytest.mark.parametrize("name", FACTS)
