@@ -29,7 +29,7 @@ demo: $(RUNNABLE)
 	@$(BIN)/fednode demo
 	@echo "From this clone, that is: make console"
 
-# Only a partition with replicas needs it, and Go.
+# Only a partition with replicas needs it. It takes Go 1.25 or later.
 engine: $(RUNNABLE)
 	GOBIN=$(CURDIR)/$(BIN) CGO_ENABLED=0 go install $(ENGINE)
 
