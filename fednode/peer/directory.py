@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -155,19 +155,8 @@ class PeerDirectory:
     def install(self, federation: Federation) -> None:
         write_file(self.path / FEDERATION, federation.to_bytes())
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """For changes to the keys and the identity, which commands make beside a running peer."""
-        # Files are replaced by renaming, so the lock is on their folder.
-        try:
-            folder = os.open(self.path / KEYS, os.O_RDONLY)
-        except OSError as error:
-            raise BadFile(f"cannot read {self.path / KEYS}: {error.strerror}") from error
-        try:
-            lock_file(folder)
-            yield
-        finally:
-            os.close(folder)
+    def locked(self) -> AbstractContextManager[None]:
+        return keys_locked(self.path)
 
     def _held(self, name: str) -> Iterator[SigningKey]:
         """The staged key comes first, so one that is being put in place is never missed."""
@@ -187,6 +176,21 @@ class PeerDirectory:
             f"the manifest lists a key for {listed.name} that is not {self.path / name}",
             remedy="Use a manifest drafted from this peer's identity.json, or restore its key.",
         )
+
+
+@contextmanager
+def keys_locked(path: Path) -> Iterator[None]:
+    """For changes to the keys and the identity, which commands make beside a running peer."""
+    # Files are replaced by renaming, so the lock is on their folder.
+    try:
+        folder = os.open(path / KEYS, os.O_RDONLY)
+    except OSError as error:
+        raise BadFile(f"cannot read {path / KEYS}: {error.strerror}") from error
+    try:
+        lock_file(folder)
+        yield
+    finally:
+        os.close(folder)
 
 
 def is_home_of_replicas(folder: Path) -> bool:

@@ -148,7 +148,9 @@ def _fill(home: Path, prefix: str, algorithm: str, hosts: Sequence[str]) -> list
     begin = partial(_begin, owner, time.time_ns() // 1000, new_secret(), secrets.token_hex(32))
     for directory in directories:
         (directory.path / ADMIN_KEY).unlink()
-        _start_store(directory, federation, begin)
+        install_unserved(directory, federation)
+        with closing(open_store(directory)) as store:
+            store.write(begin)
     write_file(home / GITIGNORE, ALL_BUT_PUBLIC)
     write_file(home / IDENTITY, identity.to_bytes())
     write_file(home / FEDERATION, federation.to_bytes())
@@ -156,11 +158,11 @@ def _fill(home: Path, prefix: str, algorithm: str, hosts: Sequence[str]) -> list
     return directories
 
 
-def _start_store(directory: PeerDirectory, federation: Federation, begin: partial[None]) -> None:
+def install_unserved(directory: PeerDirectory, federation: Federation) -> None:
+    """Only before any replica has run, and then in all, or their states would differ."""
     directory.install(federation)
     with closing(open_store(directory)) as store:
         share_manifest(store, federation)
-        store.write(begin)
 
 
 def _begin(owner: AccessToken, now: int, shared: str, key: str, transaction: Transaction) -> None:

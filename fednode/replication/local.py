@@ -1,60 +1,67 @@
-"""A replicated partition on this machine, as real processes: for the demo, examples and tests."""
+"""Replicated partitions on this machine, as real processes: for the demo, examples and tests."""
 
 from __future__ import annotations
 
-import select
-import subprocess
-import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
 
-from fednode.errors import Unreachable
-from fednode.files import StrPath, read_text
-from fednode.replication.layout import lay_out
+from fednode.daemon.local import LocalFederation, LocalServers
+from fednode.files import StrPath
+from fednode.peer.directory import FEDERATION, IDENTITY, PeerDirectory
+from fednode.replication.layout import install_unserved, lay_out
+from fednode.replication.members.home import Home
+from fednode.trust.federation import Federation
 
-_PATIENCE_SECONDS = 60
 
-
-class LocalReplicas:
-    """Leaving the block stops those that run."""
+class LocalReplicas(LocalServers):
+    """One partition that stands alone. Each replica goes by its name."""
 
     def __init__(self, home: StrPath, prefix: str, count: int = 4) -> None:
-        self.home = Path(home)
-        self.names = [one.config.replica.name for one in lay_out(home, prefix, count)]
-        self.processes: dict[str, subprocess.Popen[bytes]] = {}
+        super().__init__(home, [one.config.replica.name for one in lay_out(home, prefix, count)])
+        self.home = self.root
 
     def log(self, name: str) -> Path:
         return self.home / f"{name}.log"
 
-    def command(self, name: str) -> list[str]:
-        return [sys.executable, "-m", "fednode", "serve", "-C", str(self.home / name)]
 
-    def start(self, *names: str) -> None:
-        """Serves these replicas, or all, and returns once they listen."""
-        for name in names or self.names:
-            with self.log(name).open("ab") as log:
-                self.processes[name] = subprocess.Popen(
-                    self.command(name), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log
-                )
-        for name in names or self.names:
-            output = self.processes[name].stdout
-            spoke = output is not None and select.select([output], [], [], _PATIENCE_SECONDS)[0]
-            if not (output and spoke and output.readline().startswith(b"ready")):
-                raise Unreachable(f"{name} did not start: {read_text(self.log(name))[-2000:]}")
+class ReplicatedFederation(LocalFederation):
+    """Ordinary peers, and the partitions in `replicated`, with how many replicas each has.
 
-    def stop(self, *names: str, kill: bool = False) -> None:
-        stopping = [self.processes.pop(name) for name in names or list(self.processes)]
-        for process in stopping:
-            process.kill() if kill else process.terminate()
-        for process in stopping:
-            try:
-                process.communicate(timeout=_PATIENCE_SECONDS)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.communicate()
+    A replica goes by a name such as `bank.example:replica-1`, and all of a partition's by its
+    prefix. Indexing by that prefix gives its home.
+    """
 
-    def __enter__(self) -> Self:
-        return self
+    def __init__(
+        self, root: StrPath, prefixes: Sequence[str], replicated: Mapping[str, int]
+    ) -> None:
+        self._replicated, self._homes = replicated, list[Home]()
+        self.replicas: dict[str, list[str]] = {}
+        super().__init__(root, [one for one in prefixes if one not in replicated])
+        federation = Federation.read(self.manifest)
+        for home in self._homes:
+            home.install(federation)
+            for name in self.replicas[home.prefix]:
+                install_unserved(PeerDirectory.load(self[name]), federation)
+                self.names.append(name)
 
-    def __exit__(self, *raised: object) -> None:
-        self.stop()
+    def __getitem__(self, name: str) -> Path:
+        prefix, _, replica = name.partition(":")
+        return super().__getitem__(prefix) / replica
+
+    def start(self, *names: str, anchor_every: float | None = None) -> None:
+        super().start(*self._servers(names), anchor_every=anchor_every)
+
+    def stop(self, *names: str, kill: bool = False) -> list[int]:
+        return super().stop(*self._servers(names), kill=kill)
+
+    def _servers(self, names: Sequence[str]) -> list[str]:
+        return [one for name in names for one in self.replicas.get(name, [name])]
+
+    def _draft(self, identities: list[Path]) -> None:
+        for prefix, count in self._replicated.items():
+            made = lay_out(self[prefix], prefix, count)
+            self.replicas[prefix] = [f"{prefix}:{one.config.replica.name}" for one in made]
+            self._homes.append(Home(self[prefix]))
+        super()._draft([*identities, *(home.path / IDENTITY for home in self._homes)])
+        for home in self._homes:
+            home.sign_on(Federation.read(home.path / FEDERATION), self.manifest)

@@ -9,7 +9,7 @@ import msgspec
 from fednode.errors import BadFile, FednodeError
 from fednode.files import StrPath, read_json
 from fednode.tlog.keys import VerifierKey
-from fednode.trust.certificate import pem_to_der
+from fednode.trust.certificate import der_to_pem, pem_to_der
 from fednode.trust.manifest import Member, PartitionEntry, Replica
 
 
@@ -22,6 +22,19 @@ class ReplicaIdentity(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_
     witness_key: str
     engine_key: bytes
     certificate: str
+
+    @classmethod
+    def of(cls, one: Replica) -> ReplicaIdentity:
+        return cls(
+            name=one.name,
+            peer_address=one.peer_address,
+            api_address=one.api_address,
+            engine_address=one.engine_address,
+            log_key=str(one.log_key),
+            witness_key=str(one.witness_key),
+            engine_key=one.engine_key,
+            certificate=der_to_pem(one.certificate).decode(),
+        )
 
     def replica(self) -> Replica:
         return Replica(

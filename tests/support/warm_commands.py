@@ -55,7 +55,7 @@ def run(arguments, stdin, timeout, **popen):
 
 def start(command, *, stdin, stdout, stderr):
     """In place of `subprocess.Popen`, as `LocalFederation` calls it."""
-    if (request := _request(command[3:])) is None:
+    if command[1:3] != ["-m", "fednode"] or (request := _request(command[3:])) is None:
         return subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr)
     reading, writing = os.pipe()
     with open(os.devnull, "rb") as nothing, open(writing, "wb") as output:

@@ -149,7 +149,7 @@ def create(
         unanchored=unanchored or (),
         find_anchors=partial(_find_anchors, directory),
     )
-    _show_manifest(as_json, f"Drafted version {summary.version} in {file}", summary)
+    show_manifest(as_json, f"Drafted version {summary.version} in {file}", summary)
 
 
 @federation.command(epilog="Example: fednode federation sign manifest.txt -C bank")
@@ -178,15 +178,17 @@ def sign(
     It first checks the draft against this peer's keys and log, and then changes FILE in place.
     """
     from fednode.peer.admin.manifest import sign_manifest
-    from fednode.peer.directory import PeerDirectory
+    from fednode.peer.directory import PeerDirectory, is_home_of_replicas
 
-    summary = sign_manifest(
-        PeerDirectory.load(directory),
-        file,
-        replace_draft=replace_draft,
-        vet=partial(_vet, directory, abandon_parents),
-    )
-    _show_manifest(as_json, f"Signed version {summary.version} in {file}", summary)
+    if is_home_of_replicas(directory):
+        from fednode.replication.members.home import Home
+
+        summary = Home(directory).sign(file, replace_draft, abandon_parents)
+    else:
+        vet = partial(_vet, directory, abandon_parents)
+        peer = PeerDirectory.load(directory)
+        summary = sign_manifest(peer, file, replace_draft=replace_draft, vet=vet)
+    show_manifest(as_json, f"Signed version {summary.version} in {file}", summary)
 
 
 @federation.command(epilog="Example: fednode federation join manifest.txt -C bank")
@@ -197,9 +199,17 @@ def join(
 
     A running peer uses it at once, and passes it on to the others.
     """
-    with reach(directory, token) as peer:
-        version = peer.join(file)
-        answer(as_json, {"version": version}, f"{peer.partition} has joined version {version}.")
+    from fednode.peer.directory import is_home_of_replicas
+
+    if token is None and is_home_of_replicas(directory):
+        from fednode.replication.members.home import Home
+
+        home = Home(directory)
+        partition, version = home.prefix, home.join(file)
+    else:
+        with reach(directory, token) as peer:
+            partition, version = peer.partition, peer.join(file)
+    answer(as_json, {"version": version}, f"{partition} has joined version {version}.")
 
 
 @federation.command(epilog="Example: fednode federation move --listen 10.0.0.7:7400 -C bank")
@@ -295,7 +305,7 @@ def _vet(directory: Path, abandon_parents: bool, draft: Draft) -> None:
                 raise
 
 
-def _show_manifest(as_json: bool, done: str, summary: Summary) -> None:
+def show_manifest(as_json: bool, done: str, summary: Summary) -> None:
     standing = (
         "Each peer can now join it." if summary.complete else f"Waiting for: {summary.waiting_for}"
     )

@@ -11,18 +11,20 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from fednode.errors import BadFile, BadManifest, InvalidInput, Untrusted
 from fednode.file_writing import write_file
-from fednode.files import CONFIG, StrPath, opened, read_bytes, read_json
+from fednode.files import StrPath, opened, read_bytes, read_json
 from fednode.graph.refs import Ref
 from fednode.peer.certificates import check_certificates
-from fednode.peer.directory import ADMIN_KEY, FEDERATION, PeerDirectory
+from fednode.peer.directory import ADMIN_KEY, FEDERATION, KEYS, PeerDirectory, keys_locked
 from fednode.proof.anchors import read_anchor
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.keys import VerifierKey
+from fednode.tlog.signing import SigningKey
 from fednode.trust.certificate import pem_to_der
 from fednode.trust.describing import describe, describe_kept
 from fednode.trust.drafting import Draft, draft_version
@@ -96,7 +98,7 @@ def create_manifest(
     check_certificates(draft.manifest.partitions.values())
     _check_overwritable(Path(out))
     write_file(out, draft.to_bytes())
-    return _summarise(draft)
+    return summarise(draft)
 
 
 def read_outside_witness(name: str, text: str) -> OutsideWitness:
@@ -107,6 +109,19 @@ def read_outside_witness(name: str, text: str) -> OutsideWitness:
         return OutsideWitness(name, VerifierKey.parse(f"{key_name}+{key}"), url or None)
 
 
+class Signatory(NamedTuple):
+    """Who signs for a partition."""
+
+    folder: Path
+    prefix: str
+    member: str
+    installed: Federation
+    # While an admin key rotates, both the old key and the staged one sign.
+    keys: Sequence[SigningKey]
+    # Raises if a version that lists the partition misstates it.
+    check_listing: Callable[[Manifest], None]
+
+
 def sign_manifest(
     directory: PeerDirectory,
     path: StrPath,
@@ -114,29 +129,40 @@ def sign_manifest(
     replace_draft: bool = False,
     vet: Callable[[Draft], None] = lambda _: None,
 ) -> Summary:
+    installed, member = directory.federation(), directory.identity().member().name
+
+    def check_listing(manifest: Manifest) -> None:
+        entry = _own_entry(directory, manifest, installed)
+        _check_own_admin_key(directory, manifest, installed)
+        _check_own_addresses(directory, entry, installed)
+
+    prefix, keys = directory.config.prefix, directory.admin_signers()
+    peer = Signatory(directory.path, prefix, member, installed, keys, check_listing)
+    return sign_as(peer, path, replace_draft=replace_draft, vet=vet)
+
+
+def sign_as(
+    signatory: Signatory, path: StrPath, *, replace_draft: bool, vet: Callable[[Draft], None]
+) -> Summary:
     """`replace_draft` gives up an earlier draft of this version, which must never be joined.
 
     `vet` checks what only the peer's store can show, and raises to withhold the signature.
     """
-    data = read_bytes(path, MAX_CHAIN_BYTES)
-    installed = directory.federation()
+    data, installed = read_bytes(path, MAX_CHAIN_BYTES), signatory.installed
     with naming(str(path)):
         draft = Draft.parse(data)
-        version = draft.change.version
         if not stands_alone(installed):
             _check_follows(installed, draft)
-        if directory.config.prefix not in draft.change.removed_partitions:
-            entry = _own_entry(directory, draft.manifest, installed)
-            _check_own_admin_key(directory, draft.manifest, installed)
-            _check_own_addresses(directory, entry, installed)
+        if signatory.prefix not in draft.change.removed_partitions:
+            signatory.check_listing(draft.manifest)
         check_certificates(draft.manifest.partitions.values())
-        signed = _signed(directory, draft)
-        summary = _summarise(signed)
-        if installed.text_of(version) != draft.note.text:
+        signed = _signed(signatory, draft)
+        summary = summarise(signed)
+        if installed.text_of(draft.change.version) != draft.note.text:
             if signed.tally != draft.tally:
-                _check_may_vouch_for_splits(directory, draft)
+                _check_may_vouch_for_splits(signatory, draft)
             vet(draft)
-            _remember(directory, summary, replace_draft)
+            _remember(signatory.folder, summary, replace_draft)
     write_file(path, signed.to_bytes())
     return summary
 
@@ -156,10 +182,8 @@ def check_join(directory: PeerDirectory, data: bytes) -> Federation:
     return offered
 
 
-def _signed(directory: PeerDirectory, draft: Draft) -> Draft:
-    """While the admin key rotates, both the old key and the staged one sign."""
-    asked = draft.consent.voters | draft.consent.required
-    keys = [key for key in directory.admin_signers() if key.verifier in asked]
+def _signed(signatory: Signatory, draft: Draft) -> Draft:
+    keys = [key for key in signatory.keys if key.verifier in draft.consent.signers]
     if not keys:
         raise BadManifest(
             f"version {draft.change.version} takes no signature from this peer's admin key",
@@ -170,9 +194,9 @@ def _signed(directory: PeerDirectory, draft: Draft) -> Draft:
     return draft
 
 
-def _check_may_vouch_for_splits(directory: PeerDirectory, draft: Draft) -> None:
+def _check_may_vouch_for_splits(signatory: Signatory, draft: Draft) -> None:
     """A member's peers share one signature, and only one of them can check the handover."""
-    member, own = directory.identity().member().name, directory.config.prefix
+    member, own = signatory.member, signatory.prefix
     parents = {ref.partition for _, ref in draft.change.handovers}
     ours = sorted(one for one in parents if draft.base.current.partitions[one].member == member)
     if ours and ours != [own]:
@@ -211,20 +235,24 @@ def _check_follows(installed: Federation, draft: Draft) -> None:
         )
 
 
+def listed_in(manifest: Manifest, prefix: str) -> PartitionEntry:
+    if prefix not in manifest.partitions:
+        raise BadManifest(f"version {manifest.version} does not list {prefix}", remedy=_REDRAFT)
+    return manifest.partitions[prefix]
+
+
 def _own_entry(
     directory: PeerDirectory, manifest: Manifest, installed: Federation
 ) -> PartitionEntry:
     """While a change is pending, both the joined value and the announced one are true."""
     prefix, identity = directory.config.prefix, directory.identity()
-    entry = manifest.partitions.get(prefix)
-    if entry is None:
-        raise BadManifest(f"version {manifest.version} does not list {prefix}", remedy=_REDRAFT)
+    entry = listed_in(manifest, prefix)
     # Each raises unless this directory holds the private half.
     directory.log_signer(entry)
     directory.witness_signer(entry)
     certificate = pem_to_der(directory.tls_identity(entry.certificate)[1])
     joined = installed.entry(prefix) or identity
-    _check_same(
+    check_stated(
         prefix,
         {
             "owner": entry.member == identity.member().name,
@@ -241,14 +269,14 @@ def _check_own_admin_key(
 ) -> None:
     announced = directory.identity().member()
     true = (announced, installed.current.members.get(announced.name))
-    _check_same(directory.config.prefix, {"admin key": manifest.members[announced.name] in true})
+    check_stated(directory.config.prefix, {"admin key": manifest.members[announced.name] in true})
 
 
 def _check_own_addresses(
     directory: PeerDirectory, entry: PartitionEntry, installed: Federation
 ) -> None:
     true = [directory.identity().entry(), *filter(None, [installed.entry(entry.prefix)])]
-    _check_same(
+    check_stated(
         entry.prefix,
         {
             "peer address": any(entry.peer_address == own.peer_address for own in true),
@@ -257,16 +285,16 @@ def _check_own_addresses(
     )
 
 
-def _check_same(prefix: str, matches: Mapping[str, bool]) -> None:
+def check_stated(prefix: str, matches: Mapping[str, bool]) -> None:
     if wrong := [what for what, same in matches.items() if not same]:
         raise BadManifest(
             f"the manifest misstates the {' and the '.join(wrong)} of {prefix}", remedy=_REDRAFT
         )
 
 
-def _remember(directory: PeerDirectory, summary: Summary, replace_draft: bool) -> None:
-    record = directory.path / SIGNED
-    with directory.locked():
+def _remember(folder: Path, summary: Summary, replace_draft: bool) -> None:
+    record = folder / SIGNED
+    with keys_locked(folder):
         signed = read_json(record, dict[int, str]) if record.exists() else {}
         earlier = signed.get(summary.version, summary.digest)
         if earlier != summary.digest and not replace_draft:
@@ -290,7 +318,7 @@ def _read_anchor(path: StrPath, base: Federation | None) -> Checkpoint:
 
 def _check_overwritable(out: Path) -> None:
     """Leaving FILE off the command line would otherwise put the draft over an identity."""
-    if out.name == FEDERATION and out.with_name(CONFIG).is_file():
+    if out.name == FEDERATION and out.with_name(KEYS).is_dir():
         raise BadFile(
             f"{out} is the manifest that a peer has joined",
             remedy="Write the draft to another file. `fednode federation join` installs it.",
@@ -305,7 +333,7 @@ def _check_overwritable(out: Path) -> None:
             )
 
 
-def _summarise(draft: Draft) -> Summary:
+def summarise(draft: Draft) -> Summary:
     tally = draft.tally
     return Summary(
         version=draft.change.version,
