@@ -125,7 +125,7 @@ def _served(folder: Path) -> Iterator[list[str]]:
     with ExitStack() as running:
         for at, key in enumerate(keys):
             home = folder / str(at)
-            settings = engine_files.settings_for(home, listens[at], [])
+            settings = engine_files.settings_for(home, home / "key.json", listens[at])
             settings[""] |= {"proxy_app": "persistent_kvstore", "filter_peers": False}
             settings["p2p"]["persistent_peers"] = ",".join(named[:at] + named[at + 1 :])
             # Its transactions travel through the mempool, and need no second check there.
@@ -137,7 +137,7 @@ def _served(folder: Path) -> Iterator[list[str]]:
                 "timeout_broadcast_tx_commit": f"{_PATIENCE_SECONDS}s",
             }
             engine_files.write_settings(home, settings, roster)
-            engine_files.write_key(home / "key.json", key)
+            (home / "key.json").write_bytes(engine_files.key_file_of(key))
             engine_files.forbid_votes_through(home, 0)
             command = [engine(), "start", "--home", str(home)]
             process = subprocess.Popen(command, env={}, stdout=subprocess.DEVNULL)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 from random import Random
 
 from fednode.errors import BadFile, BadManifest
@@ -33,7 +32,7 @@ from fednode.replication.execution.store import ReplicaStore
 from fednode.replication.federating.coordinator import ReplicaCoordinator
 from fednode.replication.ordering import engine_files
 from fednode.replication.ordering.chain import Chain
-from fednode.replication.ordering.engine import Engine, find_program
+from fednode.replication.ordering.engine import Engine, EnginePlan, find_program
 from fednode.replication.ordering.pool import PacketPool
 from fednode.replication.ordering.rosters import Roster, rosters_of
 from fednode.replication.ordering.spool import Spool
@@ -41,7 +40,7 @@ from fednode.replication.own_requests import OwnRequests
 from fednode.replication.siblings import Siblings
 from fednode.store.sql.sqlite_host import check_local
 from fednode.tlog.signing import SigningKey
-from fednode.trust.manifest import PartitionEntry
+from fednode.trust.manifest import PartitionEntry, Replica
 from fednode.v1 import replica_pb2 as wire
 
 PACKETS = "packets"
@@ -111,7 +110,11 @@ class OpenReplica:
             # A liar cannot keep it out for long, and an honest one may be a block ahead.
             decided = min(said[-1], said[-1 - entry.lying_replicas] + 1)
             engine_files.forbid_votes_through(self._home, decided + 1)
-        self.engine = Engine(self._program, self._home, self.chain, self._configure_engine)
+        listen, first = self.directory.config.replica.engine, self._rosters()[0]
+        plan = EnginePlan(
+            self._program, self._home, listen, self._engine_key, first, self._other_replicas
+        )
+        self.engine = Engine(plan, self.chain)
         self.pool.on_waiting = self.engine.wake
         return True
 
@@ -133,11 +136,8 @@ class OpenReplica:
         if self.engine is not None:
             self.engine.close()
 
-    def _configure_engine(self, private: Path) -> None:
-        others = [one for one in self.coordinator.partition.entry.replicas if one.name != self.name]
-        settings = engine_files.settings_for(private, self.directory.config.replica.engine, others)
-        engine_files.write_settings(self._home, settings, self._rosters()[0])
-        engine_files.write_key(private / "key.json", self._engine_key)
+    def _other_replicas(self) -> list[Replica]:
+        return [one for one in self.coordinator.partition.entry.replicas if one.name != self.name]
 
     def _rosters(self) -> list[Roster]:
         partition = self.coordinator.partition

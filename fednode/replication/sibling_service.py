@@ -34,7 +34,7 @@ class SiblingService(Service):
         keys = (one.log_key.public for one in caller.replicas if one.name == caller.replica)
         if packet.key not in keys or method not in self.replica.blocks.own:
             raise Forbidden("a replica offers only packets of its own")
-        self.replica.pool.add(packet)
+        self.replica.pool.add(packet, offered_by=caller.replica)
         return wire.OfferResponse()
 
     def fetch_packets(

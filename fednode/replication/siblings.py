@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -63,9 +64,11 @@ class Siblings:
 
     def fetch(self, ids: Sequence[bytes], room: int) -> list[SignedPacket]:
         wanted, found = set(ids), dict[bytes, SignedPacket]()
+        # The engine waits for this, and a liar could give its packets one at a time.
+        deadline = time.monotonic() + _FETCH_SECONDS
 
         def ask(other: PartitionEntry) -> None:
-            while missing := wanted - {*found}:
+            while (missing := wanted - {*found}) and time.monotonic() < deadline:
                 request = wire.FetchPacketsRequest(ids=missing)
                 given = self.call(other, request, wire.FetchPacketsResponse, _FETCH_SECONDS).packets
                 sound = {one.id: one for one in map(SignedPacket, given) if one.id in missing}

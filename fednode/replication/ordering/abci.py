@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from google.protobuf.message import DecodeError
 from google.protobuf.proto import parse_length_prefixed, serialize_length_prefixed
 
 from fednode.v1.abci_pb2 import AbciRequest, AbciResponse
@@ -24,16 +25,18 @@ class AbciServer:
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(str(path))
         self._listener.listen()
-        self._threads = [threading.Thread(target=self._accept, name="fednode-abci", daemon=True)]
-        self._threads[0].start()
+        self._serving: list[threading.Thread] = []
+        self._accepting = threading.Thread(target=self._accept, name="fednode-abci", daemon=True)
+        self._accepting.start()
 
     def close(self) -> None:
-        """Once the engine has ended."""
+        """Once the engine has ended. The next must not begin while a request is still served."""
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
+        self._accepting.join()
         self._listener.close()
-        for thread in self._threads:
-            thread.join(10)
+        for thread in self._serving:
+            thread.join()
 
     def _accept(self) -> None:
         with suppress(OSError):
@@ -42,11 +45,16 @@ class AbciServer:
                 thread = threading.Thread(
                     target=self._serve, args=(link,), name="fednode-abci", daemon=True
                 )
-                self._threads = [*(one for one in self._threads if one.is_alive()), thread]
+                self._serving.append(thread)
                 thread.start()
 
     def _serve(self, link: socket.socket) -> None:
-        with suppress(ConnectionError), link, link.makefile("rwb") as stream:
+        # An engine that is killed may leave half a request.
+        with (
+            suppress(ConnectionError, ValueError, DecodeError),
+            link,
+            link.makefile("rwb") as stream,
+        ):
             while request := parse_length_prefixed(AbciRequest, stream):  # type: ignore[arg-type]
                 try:
                     response = self._answer(request)

@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from fednode.errors import FednodeError
 from fednode.file_writing import write_file
 from fednode.files import read_json
 from fednode.graph.times import SECOND
@@ -33,6 +32,9 @@ from fednode.v1 import abci_pb2 as abci
 
 # Gives those that the other replicas can, within so many bytes.
 Fetch = Callable[[Sequence[bytes], int], list[SignedPacket]]
+
+# An idle engine waits for a transaction in its mempool. No block ever holds this one.
+ALARM = b"wake"
 
 _ACCEPT, _REJECT = 1, 2
 _BY_ID = "/p2p/filter/id/"
@@ -72,11 +74,15 @@ class Chain:
         self.decided: deque[OrderedBlock] = deque()
         # The height of the last block with packets.
         self.last_listing = 0
-        # The transaction in the engine's mempool, which only makes it begin a block.
-        self.alarm = b""
+        self._is_ringing = False
 
     def has_work(self) -> bool:
         return bool(self._pool.for_block() or self._next_roster())
+
+    def is_ringing(self) -> bool:
+        """If so, the engine will ask for the alarm again, and see each packet that waits by now."""
+        with self.changed:
+            return self._is_ringing
 
     def start_from(self, state: ChainState) -> None:
         write_file(self._file, msgspec.json.encode(state))
@@ -115,10 +121,11 @@ class Chain:
 
     def _keeps(self, transaction: bytes) -> bool:
         """The engine asks again after each block."""
+        if transaction != ALARM:
+            return False
         with self.changed:
-            if transaction == self.alarm and not self.has_work():
-                self.alarm = b""
-            return bool(transaction) and transaction == self.alarm
+            self._is_ringing = self.has_work()
+            return self._is_ringing
 
     def _next_roster(self) -> list[bytes]:
         """Only once this replica has carried out the manifest that lists it."""
@@ -131,6 +138,9 @@ class Chain:
         others = [one for one in block.txs if len(one) != ID_BYTES]
         if len(set(ids)) != len(ids) or len(ids) > MOST_A_BLOCK:
             return False
+        if any(map(self._pool.height_of, ids)):
+            # It would not run again, but what was erased of it would be back in the spool.
+            return False
         if others and others != self._next_roster():
             return False
         try:
@@ -141,7 +151,8 @@ class Chain:
             if len(packets) < len(ids) or sum(len(one.raw) for one in packets) > MOST_BLOCK_BYTES:
                 return False
             self._pool.spool.keep(packets, block.height)
-        except (OSError, FednodeError) as error:
+        except Exception as error:
+            # Any other answer would stop the engine.
             _log.warning("not voting for block %d: %s", block.height, error)
             return False
         return True

@@ -1,4 +1,4 @@
-"""CometBFT's settings, genesis and keys, which are written anew from the manifest at each start."""
+"""CometBFT's settings and genesis, which are written anew from the manifest at each start."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ ENGINE = "engine"
 LAST_VOTE = "data/last_vote.json"
 CHAIN_STATE = "data/chain.json"
 ABCI_SOCKET, RPC_SOCKET = "abci", "rpc"
+# They are plaintext, so only this user may enter their folder.
+SOCKETS = "sockets"
 
 # A block's transactions are at most 1,024 hashes and one roster.
 _BLOCK_BYTES = 2**20
@@ -37,27 +39,29 @@ P2P = {
     "flush_throttle_timeout": "1ms",
     "allow_duplicate_ip": True,
     "addr_book_strict": False,
-    # Or it would wait longer and longer for a replica that is down.
-    "persistent_peers_max_dial_period": "2s",
 }
 
 Settings = dict[str, dict[str, object]]
 
 
-def settings_for(private: Path, listen: str, others: list[Replica]) -> Settings:
-    """Its sockets are plaintext, and its keys in the clear, so both lie in a private folder."""
-    peers = ",".join(f"{engine_id(one.engine_key)}@{one.engine_address}" for one in others)
+def peer_of(replica: Replica) -> str:
+    return f"{engine_id(replica.engine_key)}@{replica.engine_address}"
+
+
+def settings_for(sockets: Path, key_file: Path, listen: str) -> Settings:
+    """It is told whom to dial while it runs."""
     return {
         "": {
-            "proxy_app": f"unix://{private / ABCI_SOCKET}",
-            "priv_validator_key_file": str(private / "key.json"),
-            "node_key_file": str(private / "key.json"),
+            "proxy_app": f"unix://{sockets / ABCI_SOCKET}",
+            "priv_validator_key_file": str(key_file),
+            "node_key_file": str(key_file),
             "priv_validator_state_file": LAST_VOTE,
             "filter_peers": True,
             "log_level": "error",
         },
-        "rpc": {"laddr": f"unix://{private / RPC_SOCKET}"},
-        "p2p": {**P2P, "laddr": f"tcp://{Address.parse(listen)}", "persistent_peers": peers},
+        # Only with `unsafe` does it serve `dial_peers`.
+        "rpc": {"laddr": f"unix://{sockets / RPC_SOCKET}", "unsafe": True},
+        "p2p": {**P2P, "laddr": f"tcp://{Address.parse(listen)}"},
         "mempool": {"broadcast": False, "cache_size": 0, "max_tx_bytes": 64},
         "consensus": {**CONSENSUS},
         "storage": {"discard_abci_responses": True},
@@ -77,11 +81,11 @@ def write_settings(home: Path, settings: Settings, first: Roster) -> None:
     write_file(home / "config/genesis.json", json.dumps(_genesis(first)).encode())
 
 
-def write_key(path: Path, key: SigningKey) -> None:
+def key_file_of(key: SigningKey) -> bytes:
     public = key.verifier.public
     private = {"type": "tendermint/PrivKeyEd25519", "value": _b64(key.seed + public)}
     described = {"address": engine_id(public).upper(), "pub_key": _public(public)}
-    write_file(path, json.dumps(described | {"priv_key": private}).encode(), private=True)
+    return json.dumps(described | {"priv_key": private}).encode()
 
 
 def forbid_votes_through(home: Path, height: int) -> None:

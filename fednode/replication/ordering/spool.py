@@ -55,6 +55,8 @@ class Spool:
         self._lock = threading.Lock()
         paths = sorted(path for path in folder.iterdir() if path.name.isdecimal())
         self._segments = list(map(_scanned, paths))
+        sync_directory(folder)
+        self._destroyed_through = 0
         self._number = int(paths[-1].name) if paths else 0
         # None of those, since a torn record would hide all that followed it.
         self._open: _Segment | None = None
@@ -62,6 +64,9 @@ class Spool:
     def keep(self, packets: Iterable[SignedPacket], height: int) -> None:
         """Returns once they are durable, for a block of that height."""
         with self._lock:
+            if height <= self._destroyed_through:
+                # The engine gives old blocks again, and a client may have sent their packets again.
+                return
             if new := [(one, height) for one in packets if self._height_of(one.id) < height]:
                 self._append(new)
 
@@ -83,6 +88,7 @@ class Spool:
     def destroy_through(self, height: int) -> None:
         """Leaves in no file a packet of that height or an earlier one."""
         with self._lock:
+            self._destroyed_through = max(self._destroyed_through, height)
             doomed = [
                 segment
                 for segment in self._segments
@@ -90,14 +96,15 @@ class Spool:
                 or sum(_HEAD.size + p.length for p in segment.places.values() if p.height > height)
                 != segment.size
             ]
-            if not doomed:
-                return
-            self._open = None
-            for segment in doomed:
+            if doomed:
+                self._open = None
+            # First those that need no copy, which makes room on a full disk.
+            for segment in sorted(doomed, key=lambda one: one.last_height):
                 later = [place for place in segment.places.values() if place.height > height]
                 if later:
                     self._append([(segment.read(place), place.height) for place in later])
                 self._delete(segment)
+            # Also for those that were trimmed.
             sync_directory(self._folder)
 
     def _height_of(self, id: bytes) -> int:
