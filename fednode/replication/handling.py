@@ -64,3 +64,6 @@ REFUSED = {
 
 # Why an answer is not there yet.
 UNLISTED, LISTED, NEEDS_ORDER = "unlisted", "listed", "needs-order"
+# How a replica stands.
+OK, BEHIND, REBUILDING = "ok", "behind", "rebuilding"
+DISAGREES, UNREACHABLE = "disagrees", "unreachable"

@@ -14,9 +14,9 @@ from fednode.partition.log_end import wait_for_more
 from fednode.replication import handling
 from fednode.replication.execution.api import addresses_of, request_in
 from fednode.replication.execution.store import NeedsOrder, View
+from fednode.replication.own_pages import own_pages
 from fednode.replication.packets import LIFE, SignedPacket, public_text
 from fednode.replication.replica import OpenReplica
-from fednode.replication.standing import add_standing
 from fednode.rpc.declarations import CallScope
 from fednode.rpc.methods import Service, method_for
 from fednode.v1 import api_pb2 as api
@@ -24,7 +24,6 @@ from fednode.v1 import replica_pb2 as wire
 
 # The client asks again, and so learns whether its packet has a block.
 _ANSWER_SECONDS = 3.0
-_CATCH_UP_SECONDS = 0.5
 
 
 @dataclass
@@ -48,7 +47,7 @@ class ReplicaService(Service):
         if content.method != handling.IDENTIFY:
             self._prepare(self.replica.api.caller_of(packet), content)
         if content.method in handling.OWN_WORDS:
-            response = wire.AskResponse(answer=self._own_word(packet, content))
+            response = wire.AskResponse(answer=self._own_word(packet, request))
         elif content.method in handling.WRITES or request.in_order:
             response = self._in_order(packet)
         else:
@@ -105,15 +104,9 @@ class ReplicaService(Service):
                     {known_ref(one, partition.federation) for one in named}
                 )
 
-    def _own_word(self, packet: SignedPacket, content: wire.Packet) -> wire.Answer:
-        replica = self.replica
-        # Another replica may have acknowledged what this one is about to carry out.
-        decided = replica.chain.last_listing
-        replica.executor.wait_until(lambda: replica.executor.height >= decided, _CATCH_UP_SECONDS)
-        pages = replica.api.pages(packet)
-        if content.method == "Status":
-            pages = (add_standing(replica, page) for page in pages)
-        return replica.reads.begin(public_text(packet.key), pages, None)
+    def _own_word(self, packet: SignedPacket, request: wire.AskRequest) -> wire.Answer:
+        pages = own_pages(self.replica, packet, request)
+        return self.replica.reads.begin(public_text(packet.key), pages, None)
 
     def _in_order(self, packet: SignedPacket) -> wire.AskResponse:
         pool = self.replica.pool

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from google.protobuf.message import Message
-
+from fednode.replication.handling import DISAGREES, OK, REBUILDING, UNREACHABLE
 from fednode.replication.replica import OpenReplica
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import replica_pb2 as wire
-
-OK, REBUILDING, DISAGREES, UNREACHABLE = "ok", "rebuilding", "disagrees", "unreachable"
 
 
 def standings(replica: OpenReplica) -> list[api.ReplicaStatus]:
@@ -44,8 +41,3 @@ def disagrees(replica: OpenReplica, other: wire.ProgressResponse) -> bool:
     return not (
         is_root and replica.coordinator.signer.holds(Checkpoint(origin, other.size, other.root))
     )
-
-
-def add_standing(replica: OpenReplica, status: Message) -> Message:
-    status.MergeFrom(api.StatusResponse(replicas=standings(replica)))
-    return status

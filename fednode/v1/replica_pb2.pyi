@@ -67,21 +67,29 @@ class AskRequest(_message.Message):
     PACKET_FIELD_NUMBER: _builtins.int
     IN_ORDER_FIELD_NUMBER: _builtins.int
     MANIFEST_VERSION_FIELD_NUMBER: _builtins.int
+    COVERS_FIELD_NUMBER: _builtins.int
+    ANCHOR_FIELD_NUMBER: _builtins.int
     packet: _builtins.bytes
     in_order: _builtins.bool
     """For a read on which the replicas did not agree: answer it at one place in the order."""
     manifest_version: _builtins.int
     """The version whose replicas the client knows."""
+    covers: _builtins.int
+    """For an anchor: the size that it must cover. Disclose then answers as Anchor does."""
+    anchor: _builtins.bytes
+    """The anchor on which a bundle is to rest. If no bundle is asked for, it is only confirmed."""
     def __init__(
         self,
         *,
         packet: _builtins.bytes = ...,
         in_order: _builtins.bool = ...,
         manifest_version: _builtins.int = ...,
+        covers: _builtins.int = ...,
+        anchor: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["in_order", b"in_order", "manifest_version", b"manifest_version", "packet", b"packet"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "covers", b"covers", "in_order", b"in_order", "manifest_version", b"manifest_version", "packet", b"packet"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -45,6 +45,20 @@ def disclose(coordinator: Coordinator, ask: Ask, terms: Terms) -> Disclosure:
     # A run must be whole as of the anchor, and may have grown while it was being made.
     if anchor.size > size + 1:
         selection = _select(coordinator, ask, terms, anchor.size, strict=False)
+    return _for_owner(coordinator, selection, terms, anchor, ask)
+
+
+def disclose_at(
+    coordinator: Coordinator, ask: Ask, terms: Terms, anchor: VerifiedHead
+) -> Disclosure:
+    """As of an anchor that the caller has chosen."""
+    selection = _select(coordinator, ask, terms, anchor.size, strict=True)
+    return _for_owner(coordinator, selection, terms, anchor, ask)
+
+
+def _for_owner(
+    coordinator: Coordinator, selection: Selection, terms: Terms, anchor: VerifiedHead, ask: Ask
+) -> Disclosure:
     given = _disclosure(coordinator, selection, terms, anchor, ask, is_grant=False)
     given.shipment.withholding.check_names()
     return given

@@ -50,7 +50,7 @@ class EvidenceCalls:
     ) -> Iterator[api.DiscloseResponse]:
         reach = caller.lineage or self.coordinator.partition.prefix
         terms = Terms.of(reach, request.fields, reach)
-        return _answers(for_disclosure.disclose(self.coordinator, Ask.of(request.ask), terms))
+        return pages_of(for_disclosure.disclose(self.coordinator, Ask.of(request.ask), terms))
 
     def create_grant(
         self, caller: Caller, request: api.CreateGrantRequest
@@ -167,7 +167,7 @@ class AuditService(Service):
         self.coordinator.partition.store.write(lambda tables: tables.accesses.add(access))
 
 
-def _answers(given: for_disclosure.Disclosure) -> Iterator[api.DiscloseResponse]:
+def pages_of(given: for_disclosure.Disclosure) -> Iterator[api.DiscloseResponse]:
     unwitnessed, shipment = not given.witnessed, given.shipment
     for chunk in _chunks(given.records):
         yield api.DiscloseResponse(chunk=chunk, unwitnessed=unwitnessed)

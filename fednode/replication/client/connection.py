@@ -10,7 +10,6 @@ from google.protobuf.message import Message
 
 from fednode.errors import NotWithReplicas
 from fednode.replication import handling
-from fednode.replication.client.own_words import own_word
 from fednode.replication.client.quorum import Quorum
 from fednode.replication.packets import key_of_token, new_secret, public_text
 from fednode.rpc.credentials import AccessToken, Credential
@@ -49,7 +48,10 @@ class QuorumConnection:
         if method in handling.READS:
             return quorum.read(method, data, seconds)
         if method in handling.OWN_WORDS:
-            return own_word(quorum, method, data)
+            # It loads the verifier, which no step needs.
+            from fednode.replication.client.own_words.rules import own_word
+
+            return own_word(quorum, request)
         why = handling.REFUSED.get(method, "they do not know this call")
         raise NotWithReplicas(f"the replicas of {quorum.partition} do not serve {method}: {why}")
 

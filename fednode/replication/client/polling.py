@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import queue
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Generic, TypeVar
 
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError
 
-from fednode.errors import FednodeError, NoAnswer
+from fednode.errors import FednodeError, Malformed, NoAnswer
 from fednode.rpc.client import Connection
 from fednode.rpc.credentials import ReplicaAddress
+from fednode.v1 import replica_pb2 as wire
 
-M = TypeVar("M", bound=Message)
+T = TypeVar("T")
 
+# A replica that hangs fails its keepalive much sooner.
+LONG_CALL_SECONDS = 3600.0
 # Each takes a thread, and a replica that hangs ends none of them early.
 _MOST_CALLS = 256
 
@@ -26,23 +30,29 @@ class ReplicaLine:
         self.connection = Connection(who, listed.address, pinned, secret=shown)
         self.room = threading.Semaphore(_MOST_CALLS)
 
+    def ask(self, request: wire.AskRequest, seconds: float) -> wire.AskResponse:
+        return self.connection.call(request, wire.AskResponse, seconds)
 
-class Poll(Generic[M]):
-    def __init__(
-        self, requests: Mapping[ReplicaLine, Message], reply: type[M], seconds: float
-    ) -> None:
-        self.left = len(requests)
+    def more(self, cursor: bytes) -> wire.Answer:
+        request = wire.MoreRequest(cursor=cursor)
+        return self.connection.call(request, wire.MoreResponse, LONG_CALL_SECONDS).answer
+
+
+class Poll(Generic[T]):
+    def __init__(self) -> None:
+        self.left = 0
         # Once it is set, the wait for each further answer is this short.
         self.patience: float | None = None
-        self._arrived: queue.SimpleQueue[tuple[ReplicaLine, M | FednodeError]] = queue.SimpleQueue()
-        for line, request in requests.items():
-            if line.room.acquire(blocking=False):
-                arguments = line, request, reply, seconds
-                threading.Thread(target=self._call, args=arguments, daemon=True).start()
-            else:
-                self._arrived.put((line, NoAnswer(f"{line.name} answers none of its calls")))
+        self._arrived: queue.SimpleQueue[tuple[ReplicaLine, T | FednodeError]] = queue.SimpleQueue()
 
-    def __iter__(self) -> Iterator[tuple[ReplicaLine, M | FednodeError]]:
+    def start(self, line: ReplicaLine, work: Callable[[], T]) -> None:
+        self.left += 1
+        if line.room.acquire(blocking=False):
+            threading.Thread(target=self._run, args=(line, work), daemon=True).start()
+        else:
+            self._arrived.put((line, NoAnswer(f"{line.name} answers none of its calls")))
+
+    def __iter__(self) -> Iterator[tuple[ReplicaLine, T | FednodeError]]:
         while self.left:
             try:
                 arrived = self._arrived.get(timeout=self.patience)
@@ -51,12 +61,21 @@ class Poll(Generic[M]):
             self.left -= 1
             yield arrived
 
-    def _call(self, line: ReplicaLine, request: Message, reply: type[M], seconds: float) -> None:
-        said: M | FednodeError = NoAnswer(f"the call to {line.name} failed")
+    def _run(self, line: ReplicaLine, work: Callable[[], T]) -> None:
+        said: T | FednodeError = NoAnswer(f"the call to {line.name} failed")
         try:
-            said = line.connection.call(request, reply, seconds)
+            said = work()
         except FednodeError as error:
             said = error
+        except DecodeError:
+            said = Malformed(f"the answer of {line.name} cannot be read")
         finally:
             line.room.release()
             self._arrived.put((line, said))
+
+
+def poll_each(lines: Iterable[ReplicaLine], work: Callable[[ReplicaLine], T]) -> Poll[T]:
+    poll = Poll[T]()
+    for line in lines:
+        poll.start(line, partial(work, line))
+    return poll

@@ -11,12 +11,12 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from fednode.errors import Closed, CutOff, FednodeError, NoAnswer, ReplicasAway, UnpinnedCertificate
 from fednode.replication import handling
-from fednode.replication.answers import error_in, failure_of
-from fednode.replication.client.polling import Poll, ReplicaLine
-from fednode.replication.client.votes import Backers, Votes, answer_of
+from fednode.replication.client.polling import LONG_CALL_SECONDS, Poll, ReplicaLine, poll_each
+from fednode.replication.client.votes import Backers, Votes, answer_of, pages_in
 from fednode.replication.packets import SignedPacket, key_of_token, public_text
 from fednode.rpc.credentials import Credential, ReplicaAddress
 from fednode.rpc.declarations import NOT_DONE
@@ -25,11 +25,12 @@ from fednode.v1 import replica_pb2 as wire
 
 # For a packet that has no block. One that has is waited for, as a single peer's call would be.
 PATIENCE_SECONDS = 15.0
-# A replica that hangs fails its keepalive much sooner.
-LONG_CALL_SECONDS = 3600.0
+# They say nothing of the request.
+ABSENCES = (NoAnswer, UnpinnedCertificate, *NOT_DONE)
 
 _CALL_SECONDS = 20.0
 _LAST_ANSWER_SECONDS = 0.1
+_STRAGGLER_SECONDS = 1.0
 _PAUSE_SECONDS = 0.05
 _ROSTER_SECONDS = 1.0
 _SHAPE_SALT = os.urandom(32).hex()
@@ -44,8 +45,15 @@ class Quorum:
         self.manifest_version = credential.manifest_version
         self.lines = [ReplicaLine(self.partition, one, self._shown) for one in credential.replicas]
         self._retired: list[ReplicaLine] = []
-        self.liars = liars_among(len(self.lines))
-        self.needed = 2 * self.liars + 1
+        self._is_closed = False
+
+    @property
+    def liars(self) -> int:
+        return liars_among(len(self.lines))
+
+    @property
+    def needed(self) -> int:
+        return 2 * self.liars + 1
 
     def sign(self, method: str, request: bytes, new_key: str = "") -> SignedPacket:
         content = wire.Packet(
@@ -66,13 +74,13 @@ class Quorum:
         request = wire.AskRequest(
             packet=packet.raw, in_order=in_order, manifest_version=self.manifest_version
         )
-        return Poll(dict.fromkeys(self.lines, request), wire.AskResponse, seconds)
+        return poll_each(self.lines, lambda line: line.ask(request, seconds))
 
     def watch(self, packet: SignedPacket, seconds: float) -> None:
         """Returns once an honest replica has news, or has waited for all of its time."""
-        requests = dict.fromkeys(self.lines, wire.WatchRequest(packet=packet.raw))
+        asked = wire.WatchRequest(packet=packet.raw), wire.WatchResponse, seconds + _CALL_SECONDS
         woken = failed = 0
-        for _, said in Poll(requests, wire.WatchResponse, seconds + _CALL_SECONDS):
+        for _, said in poll_each(self.lines, lambda line: line.connection.call(*asked)):
             woken += not isinstance(said, FednodeError)
             failed += isinstance(said, FednodeError)
             if max(woken, failed) > self.liars:
@@ -80,14 +88,18 @@ class Quorum:
 
     def pages(self, backers: Backers) -> Iterator[bytes]:
         """The rest is of the same state as its start, so one honest replica's word will do."""
+        rest = _Rest(self)
         while True:
             answer = answer_of(backers)
-            yield from answer.pages
-            if answer.HasField("failure"):
-                raise error_in(answer.failure)
+            yield from pages_in(answer)
             if not answer.cursor:
                 return
-            backers = self._more(backers)
+            backers = rest.after(backers)
+
+    def check_open(self) -> None:
+        """Not by a call's error, which a replica can choose."""
+        if self._is_closed:
+            raise Closed(f"the connection to {self.partition} is closed")
 
     def away(self, why: str) -> ReplicasAway:
         return ReplicasAway(
@@ -96,6 +108,7 @@ class Quorum:
         )
 
     def close(self) -> None:
+        self._is_closed = True
         for line in (*self.lines, *self._retired):
             line.connection.close()
 
@@ -108,12 +121,11 @@ class Quorum:
             poll, votes = self.ask_each(packet(), limit, in_order=in_order), Votes()
             absent, waits, rosters = [], Counter[str](), Counter[bytes]()
             for line, said in poll:
-                if isinstance(said, Closed):
-                    raise said
-                if isinstance(said, (NoAnswer, UnpinnedCertificate, *NOT_DONE)):
+                self.check_open()
+                if isinstance(said, ABSENCES):
                     absent.append(said)
                 elif isinstance(said, FednodeError):
-                    votes.add(line, wire.Answer(failure=failure_of(said)))
+                    votes.add(line, said)
                 else:
                     self._hear_roster(said.roster, rosters)
                     waits[said.waits] += 1
@@ -123,8 +135,12 @@ class Quorum:
                     return votes.most
                 if len(absent) > self.liars:
                     break
-                if len(self.lines) - poll.left - len(absent) >= self.needed and not in_order:
-                    poll.patience = _LAST_ANSWER_SECONDS
+                # A replica that hangs must not keep the others from being asked again.
+                if len(self.lines) - poll.left - len(absent) >= self.needed:
+                    if not in_order:
+                        poll.patience = _LAST_ANSWER_SECONDS
+                    elif is_write or len(votes) < self.needed:
+                        poll.patience = _STRAGGLER_SECONDS
             if len(absent) > self.liars and not self.learn_roster():
                 raise self.away(f"at least {len(absent)} are away: {absent[-1]}")
             if waits[handling.LISTED] > self.liars and not seconds:
@@ -159,17 +175,32 @@ class Quorum:
                 self._retired += known.values()
                 self.manifest_version = roster.manifest_version
 
-    def _more(self, backers: Backers) -> Backers:
-        requests = {line: wire.MoreRequest(cursor=one.cursor) for line, one in backers.items()}
-        poll, votes = Poll(requests, wire.MoreResponse, LONG_CALL_SECONDS), Votes()
-        for line, said in poll:
-            if isinstance(said, FednodeError):
-                votes.add(line, wire.Answer(failure=failure_of(said)))
-            else:
-                votes.add(line, said.answer)
-            if len(votes.most) > self.liars:
-                # The others are needed if one of these stops, or lies on a later page.
-                poll.patience = 1.0
-        if len(votes.most) <= self.liars:
-            raise CutOff(f"the replicas of {self.partition} did not agree on the rest of an answer")
-        return votes.most
+
+class _Rest:
+    """An answer's later pages. A slow replica is kept, since a quick one may yet stop, or lie."""
+
+    def __init__(self, quorum: Quorum) -> None:
+        self._quorum = quorum
+        self._poll = Poll[wire.Answer]()
+        self._wanted = 0
+        self._asked = Counter[ReplicaLine]()
+
+    def after(self, backers: Backers) -> Backers:
+        self._wanted += 1
+        for line, answer in backers.items():
+            self._ask(line, answer)
+        votes = Votes()
+        for line, said in self._poll:
+            self._quorum.check_open()
+            if self._asked[line] == self._wanted:
+                votes.add(line, said)
+            elif isinstance(said, wire.Answer) and said.cursor:
+                self._ask(line, said)
+            if len(votes.most) > self._quorum.liars:
+                return votes.most
+        partition = self._quorum.partition
+        raise CutOff(f"the replicas of {partition} did not agree on the rest of an answer")
+
+    def _ask(self, line: ReplicaLine, last: wire.Answer) -> None:
+        self._asked[line] += 1
+        self._poll.start(line, partial(line.more, last.cursor))

@@ -49,8 +49,12 @@ class Operator(Client):
     def status(self) -> dict[str, Any]:
         """The log's size, other peers' states, and warnings."""
         status = self.endpoint.call(api.StatusRequest(), api.StatusResponse)
+        plain = _plain(status)
+        del plain["replicas"]
+        if status.replicas:
+            plain["replicas"] = [_plain(replica) for replica in status.replicas]
         return {
-            **_plain(status),
+            **plain,
             "peers": [_plain(peer) for peer in status.peers],
             "sinks": [_plain(sink) for sink in status.sinks],
             "warnings": list(status.warnings),
