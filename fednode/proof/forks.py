@@ -37,6 +37,11 @@ class Fork(NamedTuple):
         )
         if not self.is_retired:
             return fact
+        if self.key.needed > 1:
+            return (
+                f"{fact}. {self.key.needed} replicas of a set that is now retired did this. The "
+                "proof does not show who held their keys or when they signed"
+            )
         return (
             f"{fact}. Its log key {self.key.id.hex()} did this, and is now retired. The proof does "
             "not show who held that key or when they signed: it may have been stolen"

@@ -108,9 +108,6 @@ def read_credential(path: StrPath, shape: type[C]) -> C:
         "secret": _check_secret,
     }
     replicas = credential.replicas if isinstance(credential, Credential) else ()
-    count = len({one.certificate for one in replicas})
-    if replicas and (count != len(replicas) or count < 4 or count % 3 != 1):
-        raise BadFile(f"{path} lists {count} different replicas", remedy="Ask for a new file.")
     for key, check in checks.items():
         holders = replicas if replicas and key in ("address", "certificate") else [credential]
         try:
@@ -121,6 +118,13 @@ def read_credential(path: StrPath, shape: type[C]) -> C:
             raise BadFile(
                 f"{path}: {key}: {error}", remedy="Correct that value, or ask for a new file."
             ) from error
+    # A replica that is listed twice would have two votes.
+    count = len({pem_to_der(one.certificate.encode()) for one in replicas})
+    if replicas and (count != len(replicas) or count < 4 or count % 3 != 1):
+        raise BadFile(
+            f"{path} lists {count} different replicas in {len(replicas)} entries",
+            remedy="It must list 4, 7, 10 or so on, each once. Ask for a new file.",
+        )
     return credential
 
 

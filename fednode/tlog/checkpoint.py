@@ -59,11 +59,18 @@ class Checkpoint:
 def cosigned_at(note: Note, key: VerifierKey) -> int | None:
     """When this witness says that it saw the head, in Unix seconds; None if it has no line.
 
-    Of replicas' times it is the middle one, which lies between two honest ones.
+    For replicas, the latest time by which a whole quorum had seen no larger head. Their middle
+    time would not do: f liars and f replicas that were away could renew any old head.
     """
+    times = cosigned_times(note, key)
+    return times[-key.needed] if times else None
+
+
+def cosigned_times(note: Note, key: VerifierKey) -> list[int]:
+    """Those of its members, oldest first, or none if they are too few."""
     times = [_time_of(note, one) for one in key.members] if note.lines_of(key) else []
     given = sorted(seconds for seconds in times if seconds is not None)
-    return given[(len(given) - 1) // 2] if len(given) >= key.needed else None
+    return given if len(given) >= key.needed else []
 
 
 def _time_of(note: Note, key: VerifierKey) -> int | None:
@@ -75,7 +82,7 @@ def _time_of(note: Note, key: VerifierKey) -> int | None:
         message = cosigned_message(note.text, seconds)
     else:
         message = _subtree_message(key.name, Checkpoint.parse(note.text), seconds)
-    if seconds > MAX_SECONDS or not key.verifies(message, line.signature[TIME_BYTES:]):
+    if seconds > MAX_SECONDS or not note.verifies(key, message, line.signature[TIME_BYTES:]):
         raise BadSignature(f"the cosignature of {key.name!r:.200} does not match the head")
     # With the time 0 an ML-DSA cosigner signs any older tree too, so such a line dates nothing.
     return seconds if seconds or key.type == COSIGNATURE else None

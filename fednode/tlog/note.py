@@ -9,6 +9,7 @@ import codecs
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from fednode.errors import BadSignature, Malformed
 from fednode.files import decode_text
@@ -58,7 +59,7 @@ class Note:
     def __post_init__(self) -> None:
         decode_signed_text(self.text, "a note")
         _check_signature_count(len(self.lines))
-        if len({(line.name, line.key_id) for line in self.lines}) != len(self.lines):
+        if len(self._by_key) != len(self.lines):
             raise Malformed("a note has two signature lines for one key")
 
     @classmethod
@@ -76,10 +77,24 @@ class Note:
     def to_bytes(self) -> bytes:
         return b"".join((self.text, b"\n", *(line.to_bytes() for line in self.lines)))
 
+    @cached_property
+    def _by_key(self) -> dict[tuple[str, bytes], SignatureLine]:
+        return {(line.name, line.key_id): line for line in self.lines}
+
+    @cached_property
+    def _sound(self) -> set[tuple[VerifierKey, bytes, bytes]]:
+        return set()
+
+    def verifies(self, key: VerifierKey, message: bytes, signature: bytes) -> bool:
+        """Each line is checked once, though a replica's key may be in thousands of quorums."""
+        claim = key, message, signature
+        if claim not in self._sound and key.verifies(message, signature):
+            self._sound.add(claim)
+        return claim in self._sound
+
     def line_of(self, key: VerifierKey) -> SignatureLine | None:
         """The line that claims to be this key's. It is not verified."""
-        claims = (line for line in self.lines if (line.name, line.key_id) == (key.name, key.id))
-        return next(claims, None)
+        return self._by_key.get((key.name, key.id))
 
     def lines_of(self, key: VerifierKey) -> list[SignatureLine]:
         """Those of its members, or none if they are too few. They are not verified."""
@@ -94,7 +109,7 @@ class Note:
         line = self.line_of(key)
         if line is None or key.type != ED25519:
             return False
-        if not key.verifies(self.text, line.signature):
+        if not self.verifies(key, self.text, line.signature):
             raise BadSignature(f"the signature of {key.name!r:.200} does not match the note's text")
         return True
 

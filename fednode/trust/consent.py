@@ -104,8 +104,24 @@ def consent_for(history: History, change: Change, new: Manifest) -> Consent:
     }
     # Or one admin key could put its own machines in the replicas' place.
     required |= {entry.log_key for entry in formers if entry.replicas}
+    required |= {entry.log_key for entry in _taken_over(history, change, new)}
     voters = frozenset(member.admin_key for member in history.manifest.members.values())
     return Consent(voters, frozenset(required))
+
+
+def _taken_over(history: History, change: Change, new: Manifest) -> Iterable[PartitionEntry]:
+    """Replicated partitions whose runs pass to a shorter prefix, which could then write them."""
+    old = history.manifest
+    if not change.removed_partitions and len(new.partitions) == len(old.partitions):
+        return
+    for prefix, entry in history.last_entries.items():
+        if entry.replicas and prefix not in new.partitions:
+            before, after = (
+                next((path for path in prefixes_of(prefix) if path in one.partitions), None)
+                for one in (old, new)
+            )
+            if after is not None and before in (prefix, None):
+                yield entry
 
 
 def _former(history: History, prefix: str) -> Iterable[PartitionEntry]:

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fednode.errors import RetiredKey, Untrusted
-from fednode.tlog.checkpoint import Checkpoint, cosigned_at
-from fednode.tlog.keys import VerifierKey
+from fednode.tlog.checkpoint import Checkpoint, cosigned_times
+from fednode.tlog.keys import VerifierKey, liars_among
 from fednode.tlog.note import Note
 from fednode.trust.manifest import PartitionEntry
 
@@ -38,6 +38,7 @@ class VerifiedHead:
     word ties this head to the one that the manifest recorded then.
 
     `as_of` is the latest time by which a whole quorum still saw this as the newest head.
+    By `existed` every witness had seen its tree, with an honest one among a witness's replicas.
     """
 
     note: Note
@@ -49,6 +50,7 @@ class VerifiedHead:
     quorum: int
     vouched_note: Note
     as_of: int | None
+    existed: int | None
     assumed_prefix_of: Checkpoint | None = None
 
     @property
@@ -113,8 +115,11 @@ def judge(
 def _count(
     note: Note, head: Checkpoint, term: Term, panel: Term, present: Term | None
 ) -> VerifiedHead:
-    times = {name: cosigned_at(note, key) for name, key in panel.witnesses.items()}
-    cosigned = {name: seconds for name, seconds in times.items() if seconds is not None}
+    cosigned, seen = {}, []
+    for name, key in panel.witnesses.items():
+        if times := cosigned_times(note, key):
+            cosigned[name] = times[-key.needed]
+            seen.append(times[liars_among(len(key.members))])
     return VerifiedHead(
         note=note,
         checkpoint=head,
@@ -125,6 +130,7 @@ def _count(
         quorum=panel.entry.quorum,
         vouched_note=note,
         as_of=_as_of(cosigned, panel, present or panel),
+        existed=max(seen, default=None),
     )
 
 

@@ -23,6 +23,7 @@ from fednode.trust.manifest import (
     Change,
     Manifest,
     PartitionEntry,
+    Replica,
 )
 
 T = TypeVar("T")
@@ -150,6 +151,8 @@ def _check_shape(new: Manifest) -> None:
 
 def _check_succession(history: History, entry: PartitionEntry) -> None:
     last = history.last_entries.get(entry.prefix)
+    if last is not None and (last.replicas or entry.replicas):
+        _check_replicas_follow(history, last, entry)
     if last is None:
         allowed = [1]
     elif entry.prefix in history.manifest.partitions:
@@ -164,12 +167,15 @@ def _check_succession(history: History, entry: PartitionEntry) -> None:
             f"{entry.prefix} uses {last.algorithm}, and a partition's hash never changes",
             remedy="Start a partition with another prefix.",
         )
-    if last is not None and (last.replicas or entry.replicas):
-        _check_replicas_follow(last, entry)
 
 
-def _check_replicas_follow(last: PartitionEntry, entry: PartitionEntry) -> None:
-    """Two quorums in a row must share an honest replica."""
+def _check_replicas_follow(history: History, last: PartitionEntry, entry: PartitionEntry) -> None:
+    """A quorum of those that stay must hold the log, and be within reach."""
+    if last.replicas and entry.prefix not in history.manifest.partitions:
+        raise BadManifest(
+            f"{entry.prefix} had replicas and was removed, so it cannot return",
+            remedy="Start a partition with another prefix.",
+        )
     if len(last.replicas) != len(entry.replicas):
         raise BadManifest(
             f"{entry.prefix} has {len(last.replicas) or 'no'} replicas, which never changes",
@@ -180,6 +186,11 @@ def _check_replicas_follow(last: PartitionEntry, entry: PartitionEntry) -> None:
         keys = one.log_key, one.witness_key, one.engine_key
         if before.get(one.name, keys) != keys:
             raise BadManifest(f"{one.name} has other keys", remedy="Give a new replica a new name.")
+        if one.name not in before and _engine_role(one, entry) in history.fillers:
+            raise BadManifest(
+                f"{one.name} of {entry.prefix} was retired, and cannot return",
+                remedy="Give a new replica a new name, and new keys.",
+            )
     if len(set(entry.replicas) - set(last.replicas)) > 1:
         raise BadManifest(
             f"it changes more than one replica of {entry.prefix}",
@@ -191,6 +202,12 @@ def _check_witnesses(new: Manifest, entry: PartitionEntry) -> None:
     seats: dict[str, str] = {}
     for name in entry.witnesses:
         if name in new.outside_witnesses:
+            # It takes one key's word for a log, so one replica could lead it off the true one.
+            if entry.replicas:
+                raise BadManifest(
+                    f"the outside witness {name} cannot witness {entry.prefix}, which has replicas",
+                    remedy="Choose other members' partitions as its witnesses.",
+                )
             continue
         if name not in new.partitions:
             raise BadManifest(f"{entry.prefix} is witnessed by {name}, which is not listed")
@@ -256,7 +273,11 @@ def _stated_keys(change: Change) -> Iterator[tuple[str, VerifierKey | bytes]]:
             yield f"the witness key of {server.name}", server.witness_key
             yield f"the certificate of {server.name}", server.certificate
         for replica in entry.replicas:
-            yield f"the engine key of {replica.name} of {entry.prefix}", replica.engine_key
+            yield _engine_role(replica, entry), replica.engine_key
+
+
+def _engine_role(replica: Replica, entry: PartitionEntry) -> str:
+    return f"the engine key of {replica.name} of {entry.prefix}"
 
 
 def _next_terms(

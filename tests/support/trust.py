@@ -18,7 +18,7 @@ from fednode.tlog.signing import SigningKey, cosign, sign_note
 from fednode.trust.certificate import der_to_pem
 from fednode.trust.drafting import draft_version
 from fednode.trust.federation import Federation
-from fednode.trust.identity import Identity
+from fednode.trust.identity import Identity, ReplicaIdentity, ReplicatedIdentity
 from fednode.trust.manifest import log_origin, witness_key_name
 
 NOW = 1_800_000_000
@@ -73,8 +73,72 @@ class Party:
     def head(self, size, root, cosigners=(), at=NOW):
         """A signed note. `cosigners` are parties or cosignature keys."""
         note = sign_note(Note(Checkpoint(self.origin, size, root).text), self.log)
-        keys = [getattr(cosigner, "witness", cosigner) for cosigner in cosigners]
-        return note.with_lines([cosign(note.text, key, at) for key in keys]).to_bytes()
+        return _cosigned(note, cosigners, at)
+
+
+def _cosigned(note, cosigners, at):
+    each = [one for cosigner in cosigners for one in getattr(cosigner, "signers", [cosigner])]
+    keys = [getattr(cosigner, "witness", cosigner) for cosigner in each]
+    return note.with_lines([cosign(note.text, key, at) for key in keys]).to_bytes()
+
+
+@dataclass(frozen=True)
+class ReplicatedParty:
+    """A partition with a party for each replica's name. Only `signing` sign, or else all."""
+
+    prefix: str
+    admin: SigningKey
+    replicas: dict
+    signing: tuple | None = None
+    algorithm = "sha256"
+    generation = 1
+
+    @property
+    def origin(self):
+        return log_origin(self.prefix, 1)
+
+    @property
+    def identity(self):
+        shared = "peer_address", "api_address", "log_key", "witness_key", "certificate"
+        replicas = tuple(
+            ReplicaIdentity(
+                name=name,
+                engine_address="127.0.0.1:7402",
+                engine_key=hashlib.sha256(party.certificate).digest(),
+                **{key: getattr(party.identity, key) for key in shared},
+            )
+            for name, party in self.replicas.items()
+        )
+        admin = str(self.admin.verifier)
+        return ReplicatedIdentity(
+            format=2, prefix=self.prefix, hash=self.algorithm, admin_key=admin, replicas=replicas
+        )
+
+    @property
+    def signers(self):
+        names = self.replicas if self.signing is None else self.signing
+        return [self.replicas.get(name) or make_party(self.prefix, seed=name) for name in names]
+
+    def only(self, *names):
+        """They may be retired, or not yet listed."""
+        return replace(self, signing=names)
+
+    def replacing(self, old, new):
+        kept = {name: party for name, party in self.replicas.items() if name != old}
+        return replace(self, replicas=kept | {new: make_party(self.prefix, seed=new)})
+
+    def head(self, size, root, cosigners=(), at=NOW):
+        note = Note(Checkpoint(self.origin, size, root).text)
+        for replica in self.signers:
+            note = sign_note(note, replica.log)
+        return _cosigned(note, cosigners, at)
+
+
+def make_replicated(prefix, count=4, *, admin=None):
+    """Its replicas are r1, r2 and so on."""
+    names = [f"r{number + 1}" for number in range(count)]
+    replicas = {name: make_party(prefix, seed=name) for name in names}
+    return ReplicatedParty(prefix, admin or make_key(prefix), replicas)
 
 
 def make_party(prefix, *, admin=None, seed="", **details):
@@ -113,9 +177,10 @@ class World:
     def change(self, *parties, **options):
         """The world after the next version, which everyone signs."""
         draft = self.draft(*parties, **options)
-        admins = {party.admin.verifier: party.admin for party in (*self.parties.values(), *parties)}
-        wanted = draft.consent.voters | draft.consent.required
-        federation = signed(draft, *(admins[key] for key in wanted)).finished()
+        everyone = (*self.parties.values(), *parties)
+        logs = [one.log for party in everyone for one in getattr(party, "replicas", {}).values()]
+        keys = {key.verifier: key for key in (*(party.admin for party in everyone), *logs)}
+        federation = signed(draft, *(keys[key] for key in draft.consent.signers)).finished()
         return World(federation, self.parties | {party.prefix: party for party in parties})
 
 

@@ -68,7 +68,7 @@ def test_a_resaved_file_reads_the_same(saved):
         (b"", BadManifest, "empty"),
         (b'{"prefix": "a"}', BadManifest, "not a manifest"),
         (CLEAN.decode().encode("utf-16"), BadFile, "not UTF-8"),
-        (CLEAN.replace(b"format 1", b"format 2"), NewerFormat, "format 2"),
+        (CLEAN.replace(b"format 1", b"format 3"), NewerFormat, "format 3"),
         (CLEAN.replace(b"peer-address", b"peer-adress", 1), BadManifest, "peer-adress"),
         (CLEAN.replace(b":7400", b":7402", 1), BadManifest, "signature of a does not match"),
         (CLEAN.replace(b"quorum 2", b"quorum 1", 1), BadManifest, "requires '  quorum 2 of 2'"),

@@ -63,12 +63,11 @@ class Dates(NamedTuple):
 def dates_of(head: VerifiedHead, census_time: int, *, has_witnesses: bool) -> Dates | None:
     if not has_witnesses:
         return Dates(census_time, census_time)
-    if head.as_of is None:
+    if head.as_of is None or head.existed is None:
         return None
-    # With a date at all, one of these is from an honest witness that still serves. It gives
+    # With a date at all, one cosignature is from an honest witness that still serves. It gives
     # a past time only if it had seen this tree by then, or a head that is proven to extend it.
-    existed = max(head.cosigned.values())
-    return Dates(min(existed * SECOND, MAX_TIME), min(head.as_of * SECOND, MAX_TIME))
+    return Dates(min(head.existed * SECOND, MAX_TIME), min(head.as_of * SECOND, MAX_TIME))
 
 
 @dataclass(frozen=True)
