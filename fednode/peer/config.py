@@ -225,8 +225,11 @@ class ReplicaConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     program: str = "cometbft"
 
     def __post_init__(self) -> None:
-        if self.name:
+        if self.name or self.engine:
             _check("replica.engine", Address.parse, self.engine)
+        for key in ("name", "program"):
+            if not getattr(self, key).isprintable():
+                raise InvalidInput(f"replica.{key} is not printable")
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -199,6 +199,9 @@ class Meta:
     def delete(self, name: str) -> None:
         self._session.run("DELETE FROM meta WHERE name = ?", (name,))
 
+    def delete_between(self, low: str, high: str) -> None:
+        self._session.run("DELETE FROM meta WHERE name >= ? AND name < ?", (low, high))
+
     def names(self, prefix: str) -> list[str]:
         sql = "SELECT name FROM meta WHERE name >= ? AND name < ?"
         end = prefix[:-1] + chr(ord(prefix[-1]) + 1)

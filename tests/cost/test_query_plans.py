@@ -213,6 +213,7 @@ def as_daemons_do(tables):
     tables.timestamps.add(Checkpoint(origin, 1, bytes(32)), b"")
     tables.secrets.token(b"")
     tables.secrets.grant(b"")
+    tables.meta.delete_between("packet ", "packet 1")
     tables.nodes.run_length(1)
     facets_of(tables.session, BANK, 0)
     tables.extents.any_under("packs/")

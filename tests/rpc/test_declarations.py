@@ -17,6 +17,7 @@ from fednode.rpc.declarations import DECLARED, NOT_DONE, PASSING, UNDECLARED, Ca
 from fednode.rpc.lanes import Lanes
 from fednode.sdk.client.endpoint import Remote
 from fednode.v1 import api_pb2 as api
+from fednode.v1 import replica_pb2
 from tests.support.peers import BANK
 from tests.support.ports import free_address
 
@@ -38,13 +39,13 @@ def declare(monkeypatch, declaration):
         monkeypatch.delitem(API, "Status")
     else:
         monkeypatch.setitem(API, "Status", declaration)
-    described = methods.describe(methods.API.methods_by_name["Status"])
-    monkeypatch.setitem(methods._BY_REQUEST, api.StatusRequest.DESCRIPTOR.full_name, described)
+    monkeypatch.setattr(methods, "_method_taking", methods._method_taking.__wrapped__)
 
 
 def test_every_method_is_declared_and_nothing_else():
     otlp = (TraceService.descriptor, LogsService.descriptor)
     services = (methods.API, methods.AUDIT, methods.PEER, methods.EVALUATOR, *otlp)
+    services += tuple(replica_pb2.DESCRIPTOR.services_by_name.values())
     served = {one.full_name: set(one.methods_by_name) for one in services}
     assert {name: set(rows) for name, rows in DECLARED.items()} == served
 

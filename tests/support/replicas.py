@@ -18,11 +18,15 @@ require = 'fields.amount <= 1000 || approved'
 """
 
 
-def replicas_in(folder, prefix=BANK):
+def need_engine():
     try:
         find_program("cometbft", Path())
     except BadFile:
         pytest.skip("needs CometBFT: make engine")
+
+
+def replicas_in(folder, prefix=BANK):
+    need_engine()
     return LocalReplicas(folder / prefix, prefix)
 
 

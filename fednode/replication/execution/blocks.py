@@ -80,8 +80,7 @@ class Blocks:
             if partition.federation is not before:
                 # It is in force for the other threads only once it is durable.
                 partition.join(before)
-        sql = "DELETE FROM meta WHERE name >= ? AND name < ?"
-        work.transaction.session.run(sql, (_DONE, _done_name(work.time, b"")))
+        meta.delete_between(_DONE, _done_name(work.time, b""))
         meta.set(HEIGHT, str(height))
         meta.set(TIME, str(work.time))
         if work.has_erased:
