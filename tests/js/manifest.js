@@ -38,7 +38,8 @@ function applied(before, version) {
 function checkState({ member, partition, "outside-witness": outside }) {
   const owners = new Set([...partition.values()].map(({ owner }) => owner));
   check(owners.size > 0 && owners.size === member.size, "a member owns no partition");
-  for (const [name, { owner, witnesses }] of partition) {
+  for (const [name, { owner, witnesses, replicas }] of partition) {
+    check(!replicas.length || !witnesses.some((by) => outside.has(by)), `${name} has replicas and an outside witness`);
     check(member.has(owner) && !outside.has(name), `${name} has no owner, or is an outside witness`);
     check(witnesses.every((by) => partition.has(by) || outside.has(by)), `${name} has an unknown witness`);
     const parties = [owner, ...witnesses.filter((by) => partition.has(by)).map((by) => partition.get(by).owner)];
@@ -48,12 +49,15 @@ function checkState({ member, partition, "outside-witness": outside }) {
 
 /** Each key and certificate of a state, as `[role, value, key]`. */
 function rolesIn(state) {
+  const replicas = [...state.partition].flatMap(([name, entry]) => entry.replicas.map((one) => [`${name} ${one.name}`, one]));
+  const holders = { ...state, partition: [...[...state.partition].filter(([, entry]) => !entry.replicas.length), ...replicas] };
   const ofKeys = (table, use) =>
-    [...state[table]].map(([name, entry]) => [`${table} ${name} ${use}`, hex(entry[use].publicKey), entry[use]]);
+    [...holders[table]].map(([name, entry]) => [`${table} ${name} ${use}`, hex(entry[use].publicKey), entry[use]]);
   return [
     ...ofKeys("member", "adminKey"), ...ofKeys("outside-witness", "witnessKey"),
     ...ofKeys("partition", "logKey"), ...ofKeys("partition", "witnessKey"),
-    ...[...state.partition].map(([name, { certificate }]) => [`certificate ${name}`, certificate]),
+    ...holders.partition.map(([name, { certificate }]) => [`certificate ${name}`, certificate]),
+    ...replicas.map(([name, { engineKey }]) => [`engine ${name}`, hex(engineKey)]),
   ];
 }
 
@@ -95,6 +99,7 @@ class Manifest {
     checkState(after);
     this.assignRoles(after);
     this.checkPrefixes(version);
+    this.checkReplicas(version);
     this.checkHeads(version, after);
     this.checkSignatures(note, version, after);
     this.record(note.text, version, after);
@@ -129,6 +134,22 @@ class Manifest {
     check(handovers === version.handover.size, "a handover of nothing");
   }
 
+  checkReplicas(version) {
+    const keysOf = ({ logKey, witnessKey, engineKey }) => [logKey.text, witnessKey.text, hex(engineKey)].join();
+    for (const [name, { replicas }] of version.partition) {
+      const old = this.listed.get(name)?.replicas;
+      if (!old || old.length + replicas.length === 0) continue;
+      check(old.length === replicas.length && this.state.partition.has(name), `${name} has another number of replicas, or returns`);
+      const changed = replicas.filter((one) => !old.some(({ block }) => block === one.block));
+      check(changed.length <= 1, `more than one replica of ${name} changes`);
+      for (const one of changed) {
+        const stays = old.find((other) => other.name === one.name);
+        const wasListed = (term) => term.partition === name && term.replicas.some((other) => other.name === one.name);
+        check(stays ? keysOf(stays) === keysOf(one) : !this.terms.some(wasListed), `${one.name} has other keys, or returns`);
+      }
+    }
+  }
+
   checkHeads(version, after) {
     const ending = [...this.state.partition].filter(([name]) => signersOf(this.state, name) !== signersOf(after, name));
     check(ending.length === version.head.size, "a recorded head is missing or spare");
@@ -145,13 +166,21 @@ class Manifest {
     const votes = voters.filter(({ adminKey }) => signedBy(note, adminKey, "manifest")).length;
     check(voters.length === 0 || 2 * votes > voters.length, "no majority signed");
     const required = new Set(version.member.keys());
+    const consenting = new Set();
     for (const [name, { owner }] of version.partition) {
       required.add(owner);
       const above = [...this.listed.keys()].filter((prefix) => isUnder(name, prefix));
       for (const prefix of above.sort((a, b) => b.length - a.length)) {
         required.add(this.listed.get(prefix).owner);
+        consenting.add(prefix);
         if (this.state.partition.has(prefix)) break;
       }
+    }
+    for (const [prefix, { replicas, logKey }] of this.listed) {
+      if (!replicas.length) continue;
+      const [was, is] = [this.state, after].map(({ partition }) => ownerAmong(partition.keys(), prefix));
+      const isTakenOver = ![prefix, undefined].includes(is) && [prefix, undefined].includes(was);
+      if (isTakenOver || consenting.has(prefix)) check(signedBy(note, logKey, "manifest"), `the replicas of ${prefix} did not sign`);
     }
     const changed = (by) => version["outside-witness"].has(by) || version["remove-outside-witness"].has(by);
     for (const { owner, witnesses } of after.partition.values()) {

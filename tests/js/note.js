@@ -18,6 +18,18 @@ function parseKey(text, code) {
   return { text, name, line: `${name}+${id}`, type: typed[0], publicKey: typed.subarray(1) };
 }
 
+/** "Quorums of replicas": the keys of 3r+1 replicas, as one. */
+function quorumOf(members) {
+  const needed = (2 * (members.length - 1)) / 3 + 1;
+  return { members, needed, text: members.map(({ text }) => text).join(), publicKey: join(...members.map(({ publicKey }) => publicKey)) };
+}
+
+/** The members that have a line, or none if they are too few. */
+function present(note, { members, needed }) {
+  const found = members.filter(({ line }) => note.signatures.has(line));
+  return found.length >= needed ? found : [];
+}
+
 /** The note's text, and its signatures by `name+id`. */
 function parseNote(bytes, code) {
   const note = utf8(bytes, code);
@@ -44,6 +56,7 @@ function ed25519(key, message, signature) {
 
 /** Whether `key` signed the note. A wrong line of that key is refused. */
 function signedBy(note, key, code) {
+  if (key.members) return present(note, key).filter((member) => signedBy(note, member, code)).length > 0;
   const signature = note.signatures.get(key.line);
   if (!signature || key.type !== SIGNS) return false;
   need(ed25519(key, join(note.text), signature), code, `bad signature of ${key.name}`);
@@ -71,6 +84,10 @@ function subtreeSignedAt(head, key, signature) {
 
 /** When `key` cosigned the note, or null. A wrong line of that key is refused. */
 function cosignedAt(note, key) {
+  if (key.members) {
+    const times = present(note, key).map((member) => cosignedAt(note, member));
+    return times.sort((a, b) => Number(b - a))[key.needed - 1] ?? null;
+  }
   const signature = note.signatures.get(key.line);
   if (signature && key.type === COSIGNS_ML_DSA) return subtreeSignedAt(note, key, signature);
   if (!signature || key.type !== COSIGNS) return null;
@@ -90,4 +107,4 @@ function parseHead(bytes) {
   return head;
 }
 
-module.exports = { COSIGNS, SIGNS, cosignedAt, parseHead, parseKey, parseNote, signedBy };
+module.exports = { COSIGNS, SIGNS, cosignedAt, parseHead, parseKey, parseNote, quorumOf, signedBy };
