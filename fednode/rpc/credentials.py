@@ -115,8 +115,10 @@ def read_credential(path: StrPath, shape: type[C]) -> C:
                 if hasattr(holder, key):
                     check(getattr(holder, key))
         except FednodeError as error:
+            whose = f" of {holder.name!r:.80}" if isinstance(holder, ReplicaAddress) else ""
             raise BadFile(
-                f"{path}: {key}: {error}", remedy="Correct that value, or ask for a new file."
+                f"{path}: {key}{whose}: {error}",
+                remedy="Correct that value, or ask for a new file.",
             ) from error
     # A replica that is listed twice would have two votes.
     count = len({pem_to_der(one.certificate.encode()) for one in replicas})

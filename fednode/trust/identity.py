@@ -37,16 +37,19 @@ class ReplicaIdentity(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_
         )
 
     def replica(self) -> Replica:
-        return Replica(
-            self.name,
-            self.peer_address,
-            self.api_address,
-            self.engine_address,
-            VerifierKey.parse(self.log_key),
-            VerifierKey.parse(self.witness_key),
-            self.engine_key,
-            pem_to_der(self.certificate.encode()),
-        )
+        try:
+            return Replica(
+                self.name,
+                self.peer_address,
+                self.api_address,
+                self.engine_address,
+                VerifierKey.parse(self.log_key),
+                VerifierKey.parse(self.witness_key),
+                self.engine_key,
+                pem_to_der(self.certificate.encode()),
+            )
+        except FednodeError as error:
+            raise error.at(f"replica {self.name!r:.80}") from None
 
 
 class ReplicatedIdentity(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -83,6 +83,10 @@ def test_an_identity_may_list_its_replicas_in_any_order_but_none_twice(tmp_path)
     path.write_text(json.dumps(written | {"replicas": written["replicas"][:2] * 2}))
     with pytest.raises(BadFile, match="each listed once"):
         read_identity(path)
+    written["replicas"][2]["certificate"] = "lost"
+    path.write_text(json.dumps(written))
+    with pytest.raises(BadFile, match=r"replica 'r3'.*one certificate"):
+        read_identity(path)
 
 
 def test_a_token_gives_no_replica_two_votes_by_spelling_its_certificate_twice(tmp_path):
@@ -103,3 +107,5 @@ def test_a_token_gives_no_replica_two_votes_by_spelling_its_certificate_twice(tm
     twin = ReplicaAddress("r4", listed[0].address, listed[0].certificate + "\n")
     with pytest.raises(BadFile, match="3 different replicas in 4 entries"):
         read(*listed[:3], twin)
+    with pytest.raises(BadFile, match="certificate of 'r4'"):
+        read(*listed[:3], ReplicaAddress("r4", twin.address, "lost"))
