@@ -91,8 +91,11 @@ class Connection:
         self._in_a_row, self._last_commit = 0, 0.0
         self._closed = False
 
-    def call(self, request: Message, reply: type[M], seconds: float | None = None) -> M:
-        if isinstance(request, CommitRequest):
+    def call(
+        self, request: Message, reply: type[M], seconds: float | None = None, secret: str = ""
+    ) -> M:
+        """With a `secret`, it is the call of another holder, who shares the connection."""
+        if isinstance(request, CommitRequest) and not secret:
             streamed = self._on_stream(request, seconds)
             if streamed is not None:
                 return cast("M", streamed)
@@ -101,7 +104,9 @@ class Connection:
             channel = self._open()
             try:
                 with GRPC:
-                    answer = self._answer(channel, method, data, seconds)
+                    answer = self._answer(
+                        channel, method, data, self._headers(data, secret), seconds
+                    )
                 return self._parse(reply, answer)
             except (grpc.RpcError, ValueError) as error:
                 failure = self._translate(error, channel)
@@ -115,7 +120,8 @@ class Connection:
         try:
             with ExitStack() as stack:
                 with GRPC:
-                    answers = stack.enter_context(self._in_chunks(channel, method, data, None))
+                    chunked = self._in_chunks(channel, method, data, self._headers(data), None)
+                    answers = stack.enter_context(chunked)
                 while (answer := self._next(answers)) is not None:
                     yield self._parse(reply, answer)
         except (grpc.RpcError, ValueError) as error:
@@ -174,21 +180,26 @@ class Connection:
         self._origin.check(f"this call to {self._who}", "Make the call again in this process.")
 
     def _answer(
-        self, channel: grpc.Channel, method: methods.Method, data: bytes, seconds: float | None
+        self,
+        channel: grpc.Channel,
+        method: methods.Method,
+        data: bytes,
+        headers: Headers,
+        seconds: float | None,
     ) -> bytes:
         send: Any = channel.unary_unary(method.path)
         is_small = len(data) <= chunks.CHUNK_BYTES
         if not method.takes_chunks or (is_small and not method.answers_with_fields):
-            return bytes(send(data, seconds, self._headers(data)))
+            return bytes(send(data, seconds, headers))
         if is_small and method.only_reads:
             # A stream costs a thread, and most answers are small.
-            started, headers = time.monotonic(), (*self._headers(data), (methods.SMALL_ONLY, "yes"))
-            answer, call = send.with_call(data, seconds, headers)
+            started = time.monotonic()
+            answer, call = send.with_call(data, seconds, (*headers, (methods.SMALL_ONLY, "yes")))
             if methods.SMALL_ONLY not in dict(call.trailing_metadata()):
                 return bytes(answer)
             if seconds is not None:
                 seconds -= time.monotonic() - started
-        with self._in_chunks(channel, method, data, seconds) as answers:
+        with self._in_chunks(channel, method, data, headers, seconds) as answers:
             given = list(islice(answers, 2))
         if len(given) != 1:
             raise Malformed(f"{self._who} did not give exactly one answer")
@@ -196,9 +207,14 @@ class Connection:
 
     @contextmanager
     def _in_chunks(
-        self, channel: grpc.Channel, method: methods.Method, data: bytes, seconds: float | None
+        self,
+        channel: grpc.Channel,
+        method: methods.Method,
+        data: bytes,
+        headers: Headers,
+        seconds: float | None,
     ) -> Iterator[Iterator[bytes]]:
-        headers = (*self._headers(data), (methods.METHOD_HEADER, method.path))
+        headers = (*headers, (methods.METHOD_HEADER, method.path))
         if len(data) > chunks.CHUNK_BYTES:
             send: Any = channel.stream_stream(methods.CHUNKED_PATH)
             call = send(chunks.cut(data, CallRequest), seconds, headers)
@@ -214,11 +230,12 @@ class Connection:
             if self._origin.is_here:
                 call.cancel()
 
-    def _headers(self, data: bytes) -> Headers:
-        return (*self._bearer(), (methods.SIZE_HEADER, str(len(data))))
+    def _headers(self, data: bytes, secret: str = "") -> Headers:
+        return (*self._bearer(secret), (methods.SIZE_HEADER, str(len(data))))
 
-    def _bearer(self) -> Headers:
-        return (("authorization", f"Bearer {self.secret}"),) if self.secret else ()
+    def _bearer(self, secret: str = "") -> Headers:
+        secret = secret or self.secret
+        return (("authorization", f"Bearer {secret}"),) if secret else ()
 
     def _open(self) -> grpc.Channel:
         if self._closed:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from copy import copy
 from typing import TypeVar
 
 import msgspec
@@ -24,6 +25,11 @@ class QuorumConnection:
     def __init__(self, credential: Credential) -> None:
         self.secret = credential.secret
         self.quorum = Quorum(credential)
+
+    def for_token(self, secret: str) -> QuorumConnection:
+        other = copy(self)
+        other.secret, other.quorum = secret, self.quorum.for_token(secret)
+        return other
 
     def call(self, request: Message, reply: type[M], seconds: float | None = None) -> M:
         (page,) = self._pages(request, seconds)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from copy import copy
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -29,13 +30,22 @@ class ReplicaLine:
         who, pinned = f"{listed.name} of {partition}", listed.certificate.encode()
         self.connection = Connection(who, listed.address, pinned, secret=shown)
         self.room = threading.Semaphore(_MOST_CALLS)
+        self.shown = shown
+
+    def showing(self, shown: str) -> ReplicaLine:
+        """The same connection, for another token."""
+        line = copy(self)
+        line.shown = shown
+        return line
 
     def ask(self, request: wire.AskRequest, seconds: float) -> wire.AskResponse:
-        return self.connection.call(request, wire.AskResponse, seconds)
+        return self.connection.call(request, wire.AskResponse, seconds, self.shown)
 
     def more(self, cursor: bytes) -> wire.Answer:
         request = wire.MoreRequest(cursor=cursor)
-        return self.connection.call(request, wire.MoreResponse, LONG_CALL_SECONDS).answer
+        return self.connection.call(
+            request, wire.MoreResponse, LONG_CALL_SECONDS, self.shown
+        ).answer
 
 
 class Poll(Generic[T]):

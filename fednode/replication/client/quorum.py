@@ -11,6 +11,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from copy import copy
 from functools import partial
 
 from fednode.errors import Closed, CutOff, FednodeError, NoAnswer, ReplicasAway, UnpinnedCertificate
@@ -46,6 +47,15 @@ class Quorum:
         self.lines = [ReplicaLine(self.partition, one, self._shown) for one in credential.replicas]
         self._retired: list[ReplicaLine] = []
         self._is_closed = False
+        self._lender: Quorum | None = None
+
+    def for_token(self, secret: str) -> Quorum:
+        """For another token's request. It borrows these connections, so it is never closed."""
+        other = copy(self)
+        other._key, other._lender = key_of_token(secret), self
+        other._shown = public_text(other._key.verifier.public)
+        other._borrow_from(self)
+        return other
 
     @property
     def liars(self) -> int:
@@ -80,7 +90,7 @@ class Quorum:
         """Returns once an honest replica has news, or has waited for all of its time."""
         asked = wire.WatchRequest(packet=packet.raw), wire.WatchResponse, seconds + _CALL_SECONDS
         woken = failed = 0
-        for _, said in poll_each(self.lines, lambda line: line.connection.call(*asked)):
+        for _, said in poll_each(self.lines, lambda line: line.connection.call(*asked, line.shown)):
             woken += not isinstance(said, FednodeError)
             failed += isinstance(said, FednodeError)
             if max(woken, failed) > self.liars:
@@ -158,8 +168,18 @@ class Quorum:
                 self._hear_roster(said.roster, heard)
         return self.manifest_version > version
 
+    def _borrow_from(self, lender: Quorum) -> None:
+        with self._lock:
+            self.lines = [line.showing(self._shown) for line in lender.lines]
+            self.manifest_version = lender.manifest_version
+
     def _hear_roster(self, roster: wire.Roster, heard: Counter[bytes]) -> None:
         if roster.manifest_version <= self.manifest_version:
+            return
+        if self._lender is not None:
+            self._lender._hear_roster(roster, heard)
+            if self._lender.manifest_version > self.manifest_version:
+                self._borrow_from(self._lender)
             return
         heard[key := roster.SerializeToString()] += 1
         with self._lock:
