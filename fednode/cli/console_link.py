@@ -63,6 +63,12 @@ def console_link(
             tls,
         )
     except NoAnswer as error:
+        if access.replicas:
+            raise Unreachable(
+                f"the gateway to {access.partition}, at {access.url}, gave {error}",
+                remedy="Run `fednode gateway serve`. If it has moved, `fednode gateway add` the "
+                "token file again.",
+            ) from None
         raise Unreachable(
             f"the web port of {access.partition}, at {access.url}, gave {error}",
             remedy="Check that the peer is served, and that the token's `url` and "
@@ -94,8 +100,19 @@ def _offer_in(answer: http.PinnedAnswer, url: str) -> _Offer:
     raise error_class(denial.code)(denial.message, remedy=denial.remedy)
 
 
-def _token_in(path: Path) -> AccessToken:
+def _with_gateway_if_needed(path: Path) -> AccessToken:
     access = read_credential(path, AccessToken)
+    if access.replicas and not access.url:
+        raise BadFile(
+            f"{path} has no `url`, since replicas serve no console",
+            remedy="Run a gateway with `fednode gateway init` and `fednode gateway serve`, and "
+            "then `fednode gateway add` that file.",
+        )
+    return access
+
+
+def _token_in(path: Path) -> AccessToken:
+    access = _with_gateway_if_needed(path)
     if not access.url:
         raise BadFile(
             f"{path} has no `url`, since the peer had no web port when the token was made",
@@ -112,7 +129,7 @@ def _token_in(path: Path) -> AccessToken:
 def _owner_of(directory: Path) -> AccessToken:
     """Never opens the directory: only a served peer has a console."""
     token = owner_token_in(directory, f"Run `fednode serve -C {directory}`.")
-    access = read_credential(token, AccessToken)
+    access = _with_gateway_if_needed(token)
     if not access.url:
         raise Unreachable(
             f"the peer in {directory} was last served with no web port, so it has no console",

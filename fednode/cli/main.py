@@ -12,6 +12,7 @@ from fednode.cli.commands import (
     audit,
     check_workflow,
     federate,
+    gateway,
     give_evidence,
     govern,
     handle_incident,
@@ -46,6 +47,7 @@ app = HelpSection(summary=_ABOUT, completion=True)
 for commands in (
     run_peer,
     webhook,
+    gateway,
     federate,
     replicas,
     govern,

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from fednode import ports
 from fednode.errors import (
@@ -68,6 +69,8 @@ PRIVATE_KEYS = (
 
 @dataclass(frozen=True)
 class PeerDirectory:
+    config_name: ClassVar[str] = CONFIG
+
     path: Path
     config: Config
 

@@ -50,7 +50,7 @@ def own_pages(
         yield api.AnchorResponse(note=anchor.vouched_note.to_bytes())
     else:
         for page in replica.api.pages(packet):
-            if isinstance(page, api.StatusResponse):
+            if isinstance(page, api.StatusResponse | api.ListMembersResponse):
                 page.replicas.extend(standings(replica))
             yield page
 

@@ -1329,6 +1329,7 @@ class ListMembersResponse(_message.Message):
     MEMBERS_FIELD_NUMBER: _builtins.int
     CONCERNS_FIELD_NUMBER: _builtins.int
     MANIFEST_VERSION_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
     manifest_version: _builtins.int
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___MemberStatus]:
@@ -1338,16 +1339,21 @@ class ListMembersResponse(_message.Message):
     def concerns(self) -> _containers.RepeatedCompositeFieldContainer[Global___Concern]:
         """Problems are first."""
 
+    @_builtins.property
+    def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaStatus]:
+        """Of this partition, if it has any."""
+
     def __init__(
         self,
         *,
         members: _abc.Iterable[Global___MemberStatus] | None = ...,
         concerns: _abc.Iterable[Global___Concern] | None = ...,
         manifest_version: _builtins.int = ...,
+        replicas: _abc.Iterable[Global___ReplicaStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["concerns", b"concerns", "manifest_version", b"manifest_version", "members", b"members"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["concerns", b"concerns", "manifest_version", b"manifest_version", "members", b"members", "replicas", b"replicas"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1704,18 +1710,22 @@ class ReadStandingRequest(_message.Message):
 
     REFUSAL_FIELD_NUMBER: _builtins.int
     EXPLAIN_FIELD_NUMBER: _builtins.int
+    ACTOR_FIELD_NUMBER: _builtins.int
     refusal: _builtins.str
     explain: _builtins.bool
     """Asks for `totals`, `totals_read`, `unmet`, `own_approval`, `refused_retry` and `outcome`."""
+    actor: _builtins.str
+    """Whose `own_approval` it is, for a token that names no actor."""
     def __init__(
         self,
         *,
         refusal: _builtins.str = ...,
         explain: _builtins.bool = ...,
+        actor: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["explain", b"explain", "refusal", b"refusal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "explain", b"explain", "refusal", b"refusal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -34,7 +34,9 @@ export function readToken(where: string): Token {
   if (!isHttps || typeof certificate !== "string" || !certificate) {
     throw bad(
       "has no HTTPS address and certificate for the JSON API",
-      "Have the peer serve the JSON API, and then make a new token.",
+      file.replicas
+        ? "Replicas serve none. Run a gateway, and `fednode gateway add` this file."
+        : "Have the peer serve the JSON API, and then make a new token.",
     );
   }
   return { partition, url: new URL(url), certificate, secret };

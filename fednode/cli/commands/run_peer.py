@@ -390,7 +390,9 @@ def create_token(
         # Only a warning: a token is often made before its first run.
         if meant := probably_meant(peer, lineage):
             warn(f"No run is under {lineage} yet. Did you mean {meant}?")
-    if not read_credential(out, AccessToken).url:
+    if (written := read_credential(out, AccessToken)).replicas:
+        warn(f"For the JSON API, hooks or the console, run `fednode gateway add {out} -C DIR`.")
+    elif not written.url:
         warn(
             "This token has no `url`, since the peer serves no JSON API. To open one, set "
             "`listen` under [web] in fednode.toml, restart the peer and create the token again."

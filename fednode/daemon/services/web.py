@@ -17,7 +17,6 @@ from fednode.daemon.services.certificate_watch import watch
 from fednode.daemon.services.otlp.holding import Holding
 from fednode.daemon.services.single_sign_on import SingleSignOnService
 from fednode.errors import BadFile, PortBusy
-from fednode.files import CONFIG
 from fednode.peer.directory import PeerDirectory
 from fednode.peer.https.web_access import WebAccess, web_access, web_identity
 from fednode.peer.open import OpenPeer
@@ -36,23 +35,23 @@ _Serve = Callable[[socket.socket], Awaitable[None]]
 _log = logging.getLogger(__name__)
 
 
-def check_own_certificate(directory: PeerDirectory) -> None:
+def check_own_certificate(directory: PeerDirectory, advertised: str = "") -> None:
     """At the start, so that a standby does not learn of a bad one only when it takes over."""
     if directory.config.web.listen and directory.config.web.has_own_certificate:
-        advertised = directory.identity().api_address
-        (tls, _), (url, root) = _load_tls(directory, advertised), web_access(directory, advertised)
+        advertised = advertised or directory.identity().api_address
+        (tls, _), (url, root) = load_tls(directory, advertised), web_access(directory, advertised)
         # Only a warning, since agents that speak gRPC do not need it.
         if why := sockets.distrust_of(tls, root, urlsplit(url).hostname or ""):
             _log.warning("clients of %s will refuse web.certificate: %s", url, why)
 
 
-def _load_tls(directory: PeerDirectory, advertised: str) -> tuple[ssl.SSLContext, bytes]:
+def load_tls(directory: PeerDirectory, advertised: str) -> tuple[ssl.SSLContext, bytes]:
     """Also gives the certificates that it shows."""
     identity = web_identity(directory, advertised)
     try:
         return sockets.tls_context(identity, directory.path), identity.certificate_pem
     except BadFile as error:
-        raise error.at(f"{directory.path / CONFIG}: [web]") from None
+        raise error.at(f"{directory.path / directory.config_name}: [web]") from None
 
 
 class WebPort:
@@ -66,7 +65,7 @@ class WebPort:
         """It is bound once. Its certificate follows the manifest to a new host."""
         directory, advertised = self._peer.directory, self._peer.advertised_api
         if directory.config.web.listen and advertised != self._advertised:
-            self._tls, self._certificate = _load_tls(directory, advertised)
+            self._tls, self._certificate = load_tls(directory, advertised)
             if not self._advertised:
                 self._listener = self._listen(Address.parse(directory.config.web.listen))
             self._advertised = advertised

@@ -71,8 +71,9 @@ class JsonClient:
 def client_for(
     directory: str, token_file: str | None, slow_way: SlowWay, closing: ExitStack
 ) -> JsonClient:
+    path = token_file or os.path.join(directory, "owner.token")
     try:
-        token = _read_token(token_file or os.path.join(directory, "owner.token"))
+        token = _read_token(path)
     except Blocked:
         if token_file:
             raise
@@ -81,11 +82,21 @@ def client_for(
         try:
             return JsonClient(_connected(token, closing), token["partition"], token)
         except OSError as error:
+            if token_file and token.get("replicas"):
+                raise Blocked(
+                    f"the gateway at {token['url']} cannot be reached: {error}. "
+                    "Ask the user to start it with `fednode gateway serve`."
+                ) from None
             if token_file:
                 raise Blocked(
                     f"the peer at {token['url']} cannot be reached: {error}. "
                     "Ask the user to start it with `fednode serve`."
                 ) from None
+    elif token.get("replicas"):
+        raise Blocked(
+            f"{path} has no `url`, since replicas serve no JSON API. Run a gateway with `fednode "
+            "gateway init` and `fednode gateway serve`, and then `fednode gateway add` that file."
+        )
     partition, send = closing.enter_context(slow_way(directory, token_file))
     return JsonClient(send, partition, token)
 

@@ -54,8 +54,9 @@ class ApprovalCalls(EvidenceCalls):
                     reply.new_policy = str(policy.header.ref)
                 if request.explain:
                     reply.unmet.extend(_unmet(tables, standing, policy.header, caller))
-            if standing.state == RefusalState.WAITING and request.explain and caller.actor:
-                own = pb.Core(actor=caller.actor, approval=pb.Approver(roles=caller.roles))
+            actor = caller.acting_as(request.actor)
+            if standing.state == RefusalState.WAITING and request.explain and actor:
+                own = pb.Core(actor=actor, approval=pb.Approver(roles=caller.roles))
                 reply.own_approval = effect_of(own, standing)
             return reply
 

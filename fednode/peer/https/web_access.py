@@ -8,7 +8,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from fednode.errors import BadFile
-from fednode.files import CONFIG, read_bytes
+from fednode.files import read_bytes
 from fednode.peer.config import WEB_KEY
 from fednode.peer.directory import PeerDirectory
 from fednode.peer.https.host_certificate import WEB
@@ -46,7 +46,7 @@ def web_identity(directory: PeerDirectory, advertised: str) -> TlsIdentity:
 def _own_chain(directory: PeerDirectory) -> list[x509.Certificate]:
     """Token files hold its root, so that they outlive each renewal."""
     path = directory.path / directory.config.web.certificate
-    setting = f"{directory.path / CONFIG}: web.certificate"
+    setting = f"{directory.path / directory.config_name}: web.certificate"
     if not directory.config.web.certificate:
         raise BadFile(f"{setting} is not set, but web.key is", remedy="Set both, or neither.")
     try:

@@ -51,7 +51,7 @@ def check_host(request: Request, hosts: Collection[str]) -> None:
         raise Forbidden(
             "the console is not served under this host name",
             remedy="Use the address that `fednode console` prints. For another name, use HTTPS, "
-            "and add it to `hosts` under [web] in fednode.toml.",
+            "and add it to `hosts` under [web] in fednode.toml, or in a gateway's gateway.toml.",
         )
 
 
