@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -13,7 +14,7 @@ from random import Random
 from fednode.errors import BadFile, BadManifest
 from fednode.federation.environment import World
 from fednode.federation.transport import GrpcTransport
-from fednode.files import CONFIG
+from fednode.files import CONFIG, read_json
 from fednode.graph.hashing import algorithm_named
 from fednode.partition.partition import Partition
 from fednode.peer.directory import ENGINE_KEY, LOG_KEY, WITNESS_KEY, PeerDirectory, read_signing_key
@@ -28,18 +29,21 @@ from fednode.replication.execution.executor import Executor
 from fednode.replication.execution.expiries import AgreedExpiries
 from fednode.replication.execution.own_packets import handlers_for
 from fednode.replication.execution.reads import Reads
-from fednode.replication.execution.store import ReplicaStore
+from fednode.replication.execution.store import HEIGHT, ReplicaStore
 from fednode.replication.federating.coordinator import ReplicaCoordinator
 from fednode.replication.ordering import engine_files
-from fednode.replication.ordering.chain import Chain
+from fednode.replication.ordering.chain import Chain, ChainState
 from fednode.replication.ordering.engine import Engine, EnginePlan, find_program
 from fednode.replication.ordering.pool import PacketPool
 from fednode.replication.ordering.rosters import Roster, rosters_of
 from fednode.replication.ordering.spool import Spool
 from fednode.replication.own_requests import OwnRequests
+from fednode.replication.rebuilding.snapshots import SNAPSHOT, Snapshots
 from fednode.replication.siblings import Siblings
 from fednode.store.sql.sqlite_host import check_local
+from fednode.tlog.frontier import Frontier
 from fednode.tlog.signing import SigningKey
+from fednode.trust.federation import Federation
 from fednode.trust.manifest import PartitionEntry, Replica
 from fednode.v1 import replica_pb2 as wire
 
@@ -65,11 +69,14 @@ class OpenReplica:
         keys = _OwnKeys(directory)
         self._engine_key = read_signing_key(directory.path / ENGINE_KEY)
         self.engine: Engine | None = None
+        self._tending, self._is_stopped = threading.Lock(), False
         with ExitStack() as stack:
             stack.callback(DirectoryLock(directory.path, SERVING).release)
             self.store = store = open_store(directory)
             stack.callback(store.close)
-            federation = stored_manifest(store) or directory.federation()
+            with store.reading() as tables:
+                height = tables.meta.get(HEIGHT)
+            federation = _manifest_in_force(directory, store) if height else directory.federation()
             algorithm = algorithm_named(config.hash)
             partition = Partition(
                 config.prefix, algorithm, store, federation, store.clock, self._random
@@ -92,12 +99,17 @@ class OpenReplica:
             self.api = ReplicaApi(self.coordinator, install, config.claim_within, WebAccess)
             self.reads = Reads(store)
             state_file = self._home / engine_files.CHAIN_STATE
+            given = read_json(state_file, ChainState).height if state_file.exists() else 0
+            if height and given > int(height) + 1:
+                # A store from an older copy needs blocks that the engine would not give again.
+                state_file.unlink()
             self.chain = Chain(state_file, pool, self._rosters, siblings.fetch)
-            self.blocks = Blocks(store, self.api, handlers_for(self.coordinator))
+            self.snapshots = Snapshots(self.name, store)
+            handlers = {**handlers_for(self.coordinator), SNAPSHOT: self.snapshots.note}
+            self.blocks = Blocks(store, self.api, handlers)
             self.executor = Executor(self.blocks, self.chain, pool, siblings.fetch)
-            self.executor.listeners.append(self._follow_manifest)
-            stack.callback(self.executor.close)
-            stack.callback(self._stop_engine)
+            self.executor.listeners += [self._follow_manifest, self.snapshots.open_due]
+            stack.callback(self.stop)
             self._resources = stack.pop_all()
 
     def start_engine(self) -> bool:
@@ -109,7 +121,7 @@ class OpenReplica:
                 return False
             # A liar cannot keep it out for long, and an honest one may be a block ahead.
             decided = min(said[-1], said[-1 - entry.lying_replicas] + 1)
-            engine_files.forbid_votes_through(self._home, decided + 1)
+            engine_files.forbid_votes_through(self._home, max(decided, self.executor.height) + 1)
         listen, first = self.directory.config.replica.engine, self._rosters()[0]
         plan = EnginePlan(
             self._program, self._home, listen, self._engine_key, first, self._other_replicas
@@ -129,12 +141,36 @@ class OpenReplica:
             software=self.software,
         )
 
+    def root_at(self, size: int) -> bytes:
+        """Empty if its log is shorter."""
+        if size > self.store.size:
+            return b""
+        with self.store.reading() as tables:
+            return Frontier.read(size, tables.tree.reader()).root()
+
+    def tend(self) -> None:
+        """By what the others last said. Once it has stopped, its files may be its successor's."""
+        with self._tending:
+            if self._is_stopped:
+                return
+            if self.engine is None:
+                self.start_engine()
+            heights = [one.height for one in self.siblings.answering]
+            done_by_all = min(heights) if len(heights) == len(self.siblings.others) else 0
+            self.pool.spool.trim(self.executor.height, done_by_all)
+            self.reads.end_idle()
+            self.snapshots.end_overdue()
+
+    def stop(self) -> None:
+        """It takes no more blocks, and its store stays open."""
+        with self._tending:
+            was_stopped, self._is_stopped = self._is_stopped, True
+        if self.engine is not None and not was_stopped:
+            self.engine.close()
+        self.executor.close()
+
     def close(self) -> None:
         self._resources.close()
-
-    def _stop_engine(self) -> None:
-        if self.engine is not None:
-            self.engine.close()
 
     def _other_replicas(self) -> list[Replica]:
         return [one for one in self.coordinator.partition.entry.replicas if one.name != self.name]
@@ -168,6 +204,15 @@ class _OwnKeys:
 
     def witness_signer(self, entry: PartitionEntry) -> SigningKey:
         return self._witness
+
+
+def _manifest_in_force(directory: PeerDirectory, store: ReplicaStore) -> Federation:
+    """The store's. The directory's copy is behind it after a rebuild, or after a crash."""
+    copy = directory.federation()
+    stored = stored_manifest(store) or copy
+    if stored.version >= copy.version and stored.to_bytes() != copy.to_bytes():
+        directory.install(stored)
+    return stored
 
 
 def _check_settings(directory: PeerDirectory) -> None:

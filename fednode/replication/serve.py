@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import signal
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
@@ -19,6 +19,7 @@ from fednode.federation.service import PeerService
 from fednode.peer.api.evidence import Auditor, AuditService
 from fednode.peer.directory import PeerDirectory
 from fednode.replication.execution.own_packets import DROP_SUMS
+from fednode.replication.rebuilding import rebuild
 from fednode.replication.replica import OpenReplica
 from fednode.replication.service import ReplicaService
 from fednode.replication.sibling_service import SiblingService
@@ -41,35 +42,59 @@ def serve(directory: PeerDirectory, announce: Announce, anchor_every: float | No
     """Runs until SIGTERM or SIGINT. The other replicas anchor what it leaves."""
     directory.unlock()
     tune_process()
-    with closing(OpenReplica(directory)) as replica:
-        try:
-            trio.run(_run, replica, announce, anchor_every or directory.config.anchor_every)
-        except ExceptionGroup as failures:
-            if isinstance(failures.exceptions[0], FednodeError):
-                raise failures.exceptions[0] from None
-            raise
+    try:
+        trio.run(_run, directory, announce, anchor_every or directory.config.anchor_every)
+    except ExceptionGroup as failures:
+        if isinstance(failures.exceptions[0], FednodeError):
+            raise failures.exceptions[0] from None
+        raise
 
 
-async def _run(replica: OpenReplica, announce: Announce, anchor_every: float) -> None:
-    config, coordinator = replica.directory.config, replica.coordinator
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals, _listening(replica):
-        replica.executor.start()
-        replica.start_engine()
-        announce(config.prefix, config.listen, config.api)
-        ask_for_census = partial(coordinator.anchoring.ask_if_due, anchor_every)
-        async with trio.open_nursery() as nursery:
-            for name, work, period in (
-                ("following the replicas", partial(_follow_siblings, replica), _PROGRESS_SECONDS),
-                ("asking for a census", ask_for_census, min(anchor_every, _PROGRESS_SECONDS)),
-                ("anchoring", coordinator.anchoring.follow_census, _CENSUS_SECONDS),
-                ("witnessing", coordinator.witness_round, config.gossip_every),
-                ("gossip", coordinator.gossip_round, config.gossip_every),
-                ("comparing heads", coordinator.evidence_round, config.gossip_every),
-                ("dropping kept sums", partial(_ask_to_drop_sums, replica), _SUMS_SECONDS),
-            ):
-                nursery.start_soon(repeat, work, period, replica, 0, name)
-            await anext(signals)
-            nursery.cancel_scope.cancel()
+async def _run(directory: PeerDirectory, announce: Announce, anchor_every: float) -> None:
+    config, is_announced = directory.config, False
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        while True:
+            with closing(OpenReplica(directory)) as replica:
+                with _listening(replica):
+                    replica.executor.start()
+                    replica.start_engine()
+                    if not is_announced:
+                        announce(config.prefix, config.listen, config.api)
+                        is_announced = True
+                    fetched = await _work(replica, anchor_every, signals)
+                if fetched is None:
+                    return
+                rebuild.install(replica, fetched)
+
+
+async def _work(
+    replica: OpenReplica, anchor_every: float, signals: AsyncIterator[int]
+) -> rebuild.Fetched | None:
+    """Until a signal, or until it has a snapshot to be rebuilt from."""
+    gossip_every, coordinator = replica.directory.config.gossip_every, replica.coordinator
+    ask_for_census = partial(coordinator.anchoring.ask_if_due, anchor_every)
+    rounds = [("following the replicas", partial(_follow_siblings, replica), _PROGRESS_SECONDS)]
+    with_state = (
+        ("asking for a census", ask_for_census, min(anchor_every, _PROGRESS_SECONDS)),
+        ("anchoring", coordinator.anchoring.follow_census, _CENSUS_SECONDS),
+        ("witnessing", coordinator.witness_round, gossip_every),
+        ("gossip", coordinator.gossip_round, gossip_every),
+        ("comparing heads", coordinator.evidence_round, gossip_every),
+        ("dropping kept sums", partial(_ask_to_drop_sums, replica), _SUMS_SECONDS),
+    )
+    fetched = None
+
+    async def end_at_signal() -> None:
+        await anext(signals)
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        for name, work, period in (*rounds, *(with_state if replica.executor.has_state else ())):
+            nursery.start_soon(repeat, work, period, replica, 0, name)
+        nursery.start_soon(end_at_signal)
+        fetched = await rebuild.fetch_when_needed(replica)
+        nursery.cancel_scope.cancel()
+    return fetched
 
 
 @contextmanager
@@ -119,14 +144,8 @@ def _ailment(replica: OpenReplica) -> str:
 
 
 def _follow_siblings(replica: OpenReplica) -> None:
-    siblings = replica.siblings
-    siblings.ask_progress()
-    if replica.engine is None:
-        replica.start_engine()
-    heights = [one.height for one in siblings.answering]
-    done_by_all = min(heights) if len(heights) == len(siblings.others) else 0
-    replica.pool.spool.trim(replica.executor.height, done_by_all)
-    replica.reads.end_idle()
+    replica.siblings.ask_progress()
+    replica.tend()
 
 
 def _ask_to_drop_sums(replica: OpenReplica) -> None:

@@ -55,6 +55,20 @@ class SiblingService(Service):
         return wire.SignHeadResponse(note=note.to_bytes())
 
     def progress(
-        self, _caller: PartitionEntry, _request: wire.ProgressRequest
+        self, _caller: PartitionEntry, request: wire.ProgressRequest
     ) -> wire.ProgressResponse:
-        return self.replica.progress()
+        progress = self.replica.progress()
+        if root := self.replica.root_at(request.size):
+            progress.asked_size, progress.asked_root = request.size, root
+        return progress
+
+    def describe_snapshot(
+        self, caller: PartitionEntry, request: wire.DescribeSnapshotRequest
+    ) -> wire.DescribeSnapshotResponse:
+        return self.replica.snapshots.describe(caller.replica, request.name)
+
+    def fetch_snapshot(
+        self, caller: PartitionEntry, request: wire.FetchSnapshotRequest
+    ) -> wire.FetchSnapshotResponse:
+        chunk = self.replica.snapshots.chunk_at(caller.replica, request.name, request.offset)
+        return wire.FetchSnapshotResponse(data=chunk)

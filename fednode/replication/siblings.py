@@ -43,8 +43,13 @@ class Siblings:
         self._world.fan_out([partial(work, one) for one in self.others], enough)
 
     def ask_progress(self) -> None:
+        """With each one's root at one size, since under load they seldom stand at the same."""
+        sizes = sorted((one.size for one in self.answering), reverse=True)
+        reached = sizes[self._partition.entry.lying_replicas :] or [0]
+        size = min(self._partition.store.size, reached[0])
+
         def ask(other: PartitionEntry) -> None:
-            request, seconds = wire.ProgressRequest(), self._world.call_deadline
+            request, seconds = wire.ProgressRequest(size=size), self._world.call_deadline
             try:
                 said = self.call(other, request, wire.ProgressResponse, seconds)
                 self.progress[other.replica] = said

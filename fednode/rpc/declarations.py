@@ -108,6 +108,8 @@ DECLARED = {
         "FetchPackets": Declaration(CallScope.PEER, PASSING),
         "SignHead": Declaration(CallScope.PEER, PASSING),
         "Progress": Declaration(CallScope.PEER, PASSING),
+        "DescribeSnapshot": Declaration(CallScope.PEER, PASSING),
+        "FetchSnapshot": Declaration(CallScope.PEER, PASSING),
     },
     "fednode.v1.EvaluatorService": {
         "Compile": Declaration(CallScope.EVALUATOR_SECRET, PASSING),

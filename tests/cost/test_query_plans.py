@@ -39,6 +39,7 @@ LINEAR_FILES = {
     "peer/admin/backup.py": "A backup copies everything.",
     "partition/fsck/": "fsck checks everything.",
     "store/sql/copying.py": "A backup or a move copies everything.",
+    "replication/rebuilding/state.py": "A snapshot holds everything.",
     "store/upgrade.py": "The migration runs once.",
     "store/sql/postgres.py": "It reads the server's catalogue and settings.",
     "store/sql/postgres_files.py": "It reads the server's catalogue.",

@@ -22,6 +22,7 @@ from fednode.replication.execution.own_packets import Handler
 from fednode.replication.execution.store import HEIGHT, TIME, BlockWork, ReplicaStore
 from fednode.replication.ordering.chain import OrderedBlock
 from fednode.replication.packets import LIFE, SignedPacket
+from fednode.store.schema import UNSCRUBBED
 from fednode.store.tables import secret_steps
 from fednode.store.transaction import Transaction
 from fednode.trust.federation import Federation
@@ -83,6 +84,8 @@ class Blocks:
         meta.delete_between(_DONE, _done_name(work.time, b""))
         meta.set(HEIGHT, str(height))
         meta.set(TIME, str(work.time))
+        # So no block begins with a scrub due, which a restart would have done on one replica only.
+        work.has_erased |= bool(meta.get(UNSCRUBBED))
         if work.has_erased:
             meta.set(ERASED_AT, str(height))
         result.has_erased = work.has_erased

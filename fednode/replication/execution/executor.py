@@ -15,6 +15,7 @@ from fednode.replication.execution.store import HEIGHT
 from fednode.replication.ordering.chain import Chain, Fetch, OrderedBlock
 from fednode.replication.ordering.pool import MOST_BLOCK_BYTES, PacketPool
 from fednode.replication.packets import SignedPacket
+from fednode.store.schema import UNSCRUBBED
 
 _PAUSE_SECONDS = 0.25
 _TRIES = 3
@@ -57,12 +58,19 @@ class Executor:
             self._thread.join()
         self.results.release()
 
+    def disown_state(self) -> None:
+        """For a store that has diverged. Nothing more is carried out or answered from it."""
+        self.has_state = False
+        self.close()
+
     def wait_until(self, holds: Callable[[], bool], seconds: float) -> bool:
         with self.progressed:
             return self.progressed.wait_for(holds, seconds)
 
     def _run(self) -> None:
         chain = self._chain
+        # Opening the store does not wait for a reader that keeps erased bytes.
+        self._persist(lambda _: self._store.scrub() if self._is_unscrubbed() else None)
         while True:
             with chain.changed:
                 chain.changed.wait_for(lambda: chain.decided or self._stopping.is_set())
@@ -75,6 +83,10 @@ class Executor:
             if time.monotonic() - self._saved > _SAVE_SECONDS:
                 self._saved = time.monotonic()
                 self._persist(lambda _, state=block.state: chain.start_from(state))  # type: ignore[misc]
+
+    def _is_unscrubbed(self) -> bool:
+        with self._store.reading() as tables:
+            return bool(tables.meta.get(UNSCRUBBED))
 
     def _finish(self, block: OrderedBlock) -> bool:
         done: list[BlockResult] = []
@@ -89,7 +101,8 @@ class Executor:
         if result.has_erased and not self._persist(lambda _: self._destroy_through(block.height)):
             return False
         for listener in self.listeners:
-            self._persist(lambda _, tell=listener: tell(result))  # type: ignore[misc]
+            if not self._persist(lambda _, tell=listener: tell(result)):  # type: ignore[misc]
+                return False
         with self.progressed:
             self.height = block.height
             self.progressed.notify_all()

@@ -59,6 +59,11 @@ class View:
             self.log = Frontier.read(tables.nodes.size(), tables.tree.reader())
             self._held = held.pop_all()
 
+    def until_ended(self, resource: AbstractContextManager[T]) -> T:
+        """For a cursor, which would keep the snapshot's old pages past its transaction."""
+        with self.lock:
+            return self._held.enter_context(resource)
+
     def end(self) -> None:
         with self.lock:
             self.is_ended = True

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from fednode.store.schema import TABLE_NAMES, Meta
 from fednode.store.sql.database import Row, Session, placeholders
 from fednode.store.tables.values import APPENDED
@@ -18,17 +20,22 @@ def copy_tables(source: Session, target: Session) -> None:
     opened = Meta(target).get("opened") or "0"
     for table in TABLE_NAMES:
         target.run(f"DELETE FROM {table}")
-        batch: list[Row] = []
-        size = 0
         with source.scan(f"SELECT * FROM {table} {_ORDERS.get(table, '')}") as rows:
-            for row in rows:
-                batch.append(row)
-                size += sum(len(value) for value in row if isinstance(value, bytes))
-                if len(batch) >= _BATCH_ROWS or size >= _BATCH_BYTES:
-                    _insert(target, table, batch)
-                    batch, size = [], 0
-        _insert(target, table, batch)
+            insert_rows(target, table, rows)
     Meta(target).set("opened", opened)
+
+
+def insert_rows(target: Session, table: str, rows: Iterable[Row]) -> None:
+    """It holds only a few in memory."""
+    batch: list[Row] = []
+    size = 0
+    for row in rows:
+        batch.append(row)
+        size += sum(len(value) for value in row if isinstance(value, bytes))
+        if len(batch) >= _BATCH_ROWS or size >= _BATCH_BYTES:
+            _insert(target, table, batch)
+            batch, size = [], 0
+    _insert(target, table, batch)
 
 
 def _insert(target: Session, table: str, rows: list[Row]) -> None:
