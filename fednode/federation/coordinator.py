@@ -52,7 +52,7 @@ class Coordinator:
         self.signer = self._new_signer()
         self.sightings = sightings = Sightings(partition.store, world.clock)
         self.watcher = Watcher(partition, self.forks, contacts, sightings)
-        self.witness = Witness(partition, self.watcher, world)
+        self.witness = Witness(partition, self.watcher, contacts, world)
         self.book = AnchorBook(partition, self.rumours, self.forks, sightings)
         self.anchoring = self._new_anchoring()
         self.exchange = self._new_exchange()

@@ -101,7 +101,8 @@ class Gossip:
             self._busy.discard(peer.prefix)
 
     def exchange(self, peer: PartitionEntry) -> None:
-        self._contacts.first_sound(peer, self._exchange, at_random=True)
+        """One replica could say that there is no news."""
+        self._contacts.first_sound(peer, self._exchange, of_honest=True)
 
     def _exchange(self, peer: PartitionEntry) -> None:
         def call(request: rpc.GossipRequest) -> rpc.GossipResponse:
@@ -135,11 +136,9 @@ class Gossip:
         # Manifests first, and in order: what follows may be signed by a key that they bring.
         for rumour in sorted(rumours[:MAX_RUMOURS], key=_order):
             try:
-                self._learn(rumour, source.prefix)
+                self._learn(rumour, source.name)
             except FednodeError as error:
-                self._contacts.troubles.note(
-                    "comparing anchors and manifests", source.prefix, error
-                )
+                self._contacts.troubles.note("comparing anchors and manifests", source.name, error)
 
     def _bounded(self, rumours: Iterable[rpc.Rumour]) -> list[rpc.Rumour]:
         """A random few, so that those which the other side keeps dropping cannot block the rest."""

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 _FIRST_PAUSE = SECOND // 4
 _LONGEST_PAUSE = 8 * SECOND
+# A replica that took this long is asked last for a while.
+_SLOW, _SHUNNED_FOR = SECOND, 60 * SECOND
 
 
 @dataclass(frozen=True)
@@ -35,40 +37,51 @@ class Contacts:
         self._world = world
         self.troubles = Troubles(world.clock)
         self._last: dict[str, Contact] = {}
-        self._last_sound: dict[str, str] = {}
+        self._slow_at: dict[str, int] = {}
 
     def call(
         self, peer: PartitionEntry, request: Message, reply: type[M], seconds: float | None = None
     ) -> M:
-        """Any replica's word, so the caller must not hold a bad answer against the partition."""
-        if peer.replicas:
-            return self.first_sound(peer, lambda one: self.call(one, request, reply, seconds))
+        """Of one server. A replicated partition is asked through `first_sound`."""
         world = self._world
         with self.recording(peer.name):
             return world.transport.call(peer, request, reply, seconds or world.call_deadline)
 
     def first_sound(
-        self, peer: PartitionEntry, ask: Callable[[PartitionEntry], T], *, at_random: bool = False
+        self, peer: PartitionEntry, ask: Callable[[PartitionEntry], T], *, of_honest: bool = False
     ) -> T:
-        """`ask` calls one server and checks its answer. Only a quorum's errors are the peer's."""
+        """`ask` calls one server and checks its answer. Only a quorum's errors are the peer's.
+
+        For an answer that carries no proof, `of_honest` goes on until f+1 have been sound.
+        """
         if not peer.replicas:
             return ask(peer)
         servers, errors = list(peer.servers), []
-        if at_random:
-            self._world.rng.shuffle(servers)
-        else:
-            servers.sort(key=lambda one: one.replica != self._last_sound.get(peer.prefix))
-        servers.sort(key=lambda one: not self.is_due(one.name))
+        wanted = 1 + (peer.lying_replicas if of_honest else 0)
+        # A favourite could answer soundly, but with as little and as late as it may.
+        self._world.rng.shuffle(servers)
+        servers.sort(key=lambda one: (not self.is_due(one.name), self._was_slow(one.name)))
         with self.recording(peer.prefix):
             for server in servers:
                 try:
-                    answer = ask(server)
+                    answer = self._timed(ask, server)
                 except FednodeError as error:
                     errors.append(error)
-                else:
-                    self._last_sound[peer.prefix] = server.replica
+                    continue
+                if not (wanted := wanted - 1):
                     return answer
             raise _of_a_quorum(peer, errors)
+
+    def _timed(self, ask: Callable[[PartitionEntry], T], server: PartitionEntry) -> T:
+        began = self._world.clock()
+        try:
+            return ask(server)
+        finally:
+            if self._world.clock() - began > _SLOW:
+                self._slow_at[server.name] = self._world.clock()
+
+    def _was_slow(self, name: str) -> bool:
+        return 0 <= self._world.clock() - self._slow_at.get(name, -_SHUNNED_FOR) < _SHUNNED_FOR
 
     @contextmanager
     def recording(self, name: str, *, any_error: bool = False) -> Iterator[None]:

@@ -8,7 +8,10 @@ from fednode.errors import BadManifest, RetiredKey, Untrusted, WitnessesAbsent
 from fednode.federation.coordinator import Coordinator
 from fednode.federation.witness.watcher import checkpoint_of
 from fednode.partition import handover
+from fednode.store.tables.log import WatchedHeads
+from fednode.store.transaction import Tables
 from fednode.tlog.checkpoint import Checkpoint
+from fednode.tlog.frontier import Frontier
 from fednode.tlog.merkle import EMPTY_ROOT
 from fednode.trust.drafting import Draft
 from fednode.trust.manifest import OutsideWitness, PartitionEntry
@@ -28,9 +31,18 @@ def final_head(coordinator: Coordinator, *, unwitnessed: bool, declare_gap: bool
     answers: dict[str, rpc.LastSeenResponse] = {}
     unproven: dict[str, int] = {}
 
-    def ask(peer: PartitionEntry) -> None:
+    def ask(server: PartitionEntry) -> None:
         request = rpc.LastSeenRequest(origin=own.origin)
-        answers[peer.prefix] = coordinator.contacts.call(peer, request, rpc.LastSeenResponse)
+        answer = coordinator.contacts.call(server, request, rpc.LastSeenResponse)
+        # It raises for a garbled note, which is then no answer.
+        vouched([answer.seen, answer.cosigned])
+        answers[server.name] = answer
+
+    def has_answered(name: str) -> bool:
+        """Any quorum of replicas has an honest one from each quorum that cosigned."""
+        if (peer := federation.entry(name)) is None:
+            return name in answers
+        return sum(one.name in answers for one in peer.servers) >= peer.witness_key.needed
 
     def ask_outside(witness: OutsideWitness) -> None:
         note, unproven[witness.name] = outside.last_cosigned(witness)
@@ -46,9 +58,9 @@ def final_head(coordinator: Coordinator, *, unwitnessed: bool, declare_gap: bool
         return [head for head in heads if head.origin == own.origin]
 
     outside = coordinator.anchoring.outside
-    asks = [partial(ask, peer) for peer in coordinator.others]
+    asks = [partial(ask, server) for peer in coordinator.others for server in peer.servers]
     coordinator.world.fan_out([*asks, *(partial(ask_outside, one) for one in outside.listed())])
-    silent = [name for name in own.witnesses if name not in answers]
+    silent = [name for name in own.witnesses if not has_answered(name)]
     if silent and not unwitnessed:
         raise WitnessesAbsent(
             f"the final head must cover what the witnesses cosigned, and {', '.join(silent)} "
@@ -79,44 +91,49 @@ def final_head(coordinator: Coordinator, *, unwitnessed: bool, declare_gap: bool
 
 
 def vet(coordinator: Coordinator, draft: Draft) -> None:
+    if draft.change.removed_partitions:
+        coordinator.back_foreign_parents()
+    with coordinator.partition.store.reading() as tables:
+        vet_by_store(tables, coordinator.partition.entry, draft)
+
+
+def vet_by_store(tables: Tables, own: PartitionEntry, draft: Draft) -> None:
     """What a member can check of a draft only by its own log and its own witness state."""
-    own = coordinator.partition.entry
+    watches = tables.heads.watches()
     for head in draft.change.heads:
         continues = any(entry.origin == head.origin for entry in draft.manifest.partitions.values())
-        if head.origin == own.origin and continues and not coordinator.signer.holds(head):
+        if head.origin == own.origin and continues and not _holds(tables, head):
             raise BadManifest(f"it records a head of {own.origin} that this log does not contain")
-        cosigned = coordinator.watcher.of(head.origin).cosigned
+        cosigned = watches.get(head.origin, WatchedHeads()).cosigned
         ours = checkpoint_of(cosigned) if cosigned else None
         recovers = not continues and head.origin.partition("/_log/")[0] in draft.manifest.partitions
         differs = not recovers and ours is not None and ours.size == head.size and ours != head
-        if ours is not None and (
-            differs or (recovers and not coordinator.watcher.is_covered_by(head))
-        ):
+        if ours is not None and (differs or (recovers and ours.size > head.size)):
             raise BadManifest(
                 f"it records {head.origin} at size {head.size:,}, which does not cover the head "
                 f"of size {ours.size:,} that this peer cosigned",
                 remedy="Its owner must draft again, and sign with --replace-draft.",
             )
-    with coordinator.partition.store.reading() as tables:
-        for prefix, ref in draft.change.handovers:
-            if ref.partition == own.prefix:
-                handover.check_cited(tables, prefix, ref)
+    for prefix, ref in draft.change.handovers:
+        if ref.partition == own.prefix:
+            handover.check_cited(tables, prefix, ref)
     # Last, since an operator may overrule this check and none of the others.
-    _check_parents_outlive_removal(coordinator, draft)
+    _check_parents_outlive_removal(tables, draft)
 
 
-def _check_parents_outlive_removal(coordinator: Coordinator, draft: Draft) -> None:
+def _holds(tables: Tables, head: Checkpoint) -> bool:
+    is_within = head.size <= tables.nodes.size()
+    return is_within and Frontier.read(head.size, tables.tree.reader()).root() == head.root
+
+
+def _check_parents_outlive_removal(tables: Tables, draft: Draft) -> None:
     """A removed owner proves nothing again, so what it has not tied to its last head is lost."""
-    if not draft.change.removed_partitions:
-        return
-    coordinator.back_foreign_parents()
     stranded = []
-    with coordinator.partition.store.reading() as tables:
-        for prefix in draft.change.removed_partitions:
-            origin = draft.base.current.partitions[prefix].origin
-            notes = tables.foreign.unwitnessed_heads(origin, _NO_BOUND, _NO_BOUND)
-            if not all(map(draft.would_accept, notes + tables.foreign.later_anchors(origin))):
-                stranded.append(prefix)
+    for prefix in draft.change.removed_partitions:
+        origin = draft.base.current.partitions[prefix].origin
+        notes = tables.foreign.unwitnessed_heads(origin, _NO_BOUND, _NO_BOUND)
+        if not all(map(draft.would_accept, notes + tables.foreign.later_anchors(origin))):
+            stranded.append(prefix)
     if stranded:
         raise RetiredKey(
             f"this peer took parents from {', '.join(stranded)} that no witnessed anchor up to the "

@@ -80,9 +80,9 @@ class PeerService(Service):
                 f"{self._partition.prefix} does not keep the log {request.origin!r:.300}"
             )
         self._proving.spend(caller.name, 1 + min(len(request.old_sizes), MAX_PROOFS_ASKED) / 20)
-        return rpc.ProveResponse(
-            proofs=self._coordinator.signer.prove(request.old_sizes, request.new_size)
-        )
+        proofs = self._coordinator.signer.prove(request.old_sizes, request.new_size)
+        is_anchor = not proofs and self._partition.ends_in_census(request.new_size)
+        return rpc.ProveResponse(proofs=proofs, is_anchor=is_anchor)
 
     def last_seen(
         self, _caller: PartitionEntry, request: rpc.LastSeenRequest

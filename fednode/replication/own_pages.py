@@ -35,6 +35,8 @@ def own_pages(
     executor.wait_until(lambda: executor.height >= decided, _CATCH_UP_SECONDS)
     if not executor.wait_until(lambda: replica.store.size >= asked.covers, _COVER_SECONDS):
         raise ReplicasAway(f"{replica.name} is behind")
+    if isinstance(request, api.DiscloseRequest | api.AnchorRequest) and not asked.anchor:
+        coordinator.anchoring.await_census(asked.covers)
     if isinstance(request, api.DiscloseRequest) and asked.anchor and request.HasField("ask"):
         reach = replica.api.caller_of(packet).lineage or coordinator.partition.prefix
         terms, anchor = Terms.of(reach, request.fields, reach), _confirmed(replica, asked.anchor)

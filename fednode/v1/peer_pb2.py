@@ -26,7 +26,7 @@ from fednode.v1 import bundle_pb2 as fednode_dot_v1_dot_bundle__pb2
 from fednode.v1 import node_pb2 as fednode_dot_v1_dot_node__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x66\x65\x64node/v1/peer.proto\x12\nfednode.v1\x1a\x17\x66\x65\x64node/v1/bundle.proto\x1a\x15\x66\x65\x64node/v1/node.proto\"+\n\x0eResolveRequest\x12\x0b\n\x03ids\x18\x01 \x03(\x0c\x12\x0c\n\x04seen\x18\x02 \x01(\x0c\"m\n\x0fResolveResponse\x12%\n\x05nodes\x18\x01 \x03(\x0b\x32\x16.fednode.v1.ProvenNode\x12\x0c\n\x04head\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63onsistency\x18\x03 \x03(\x0c\x12\x10\n\x08\x61nswered\x18\x04 \x01(\r\"^\n\nProvenNode\x12\x0e\n\x06header\x18\x01 \x01(\x0c\x12\r\n\x05index\x18\x02 \x01(\x04\x12\x11\n\tinclusion\x18\x03 \x03(\x0c\x12\x1e\n\x04\x62ody\x18\x04 \x01(\x0b\x32\x10.fednode.v1.Body\"&\n\x10\x46indReplyRequest\x12\x12\n\ndelegation\x18\x01 \x01(\x0c\"\"\n\x11\x46indReplyResponse\x12\r\n\x05reply\x18\x01 \x01(\x0c\"C\n\x0cProveRequest\x12\x0e\n\x06origin\x18\x01 \x01(\t\x12\x11\n\told_sizes\x18\x02 \x03(\x04\x12\x10\n\x08new_size\x18\x03 \x01(\x04\"=\n\rProveResponse\x12,\n\x06proofs\x18\x01 \x03(\x0b\x32\x1c.fednode.v1.ConsistencyProof\"4\n\x10\x43onsistencyProof\x12\x0e\n\x06hashes\x18\x01 \x03(\x0c\x12\x10\n\x08old_root\x18\x02 \x01(\x0c\"!\n\x0fLastSeenRequest\x12\x0e\n\x06origin\x18\x01 \x01(\t\"2\n\x10LastSeenResponse\x12\x0c\n\x04seen\x18\x01 \x01(\x0c\x12\x10\n\x08\x63osigned\x18\x02 \x01(\x0c\"H\n\x0eWitnessRequest\x12\x0e\n\x06\x61nchor\x18\x01 \x01(\x0c\x12\x11\n\tseen_size\x18\x02 \x01(\x04\x12\x13\n\x0b\x63onsistency\x18\x03 \x03(\x0c\"1\n\x0fWitnessResponse\x12\x10\n\x08\x63osigned\x18\x01 \x01(\x0c\x12\x0c\n\x04seen\x18\x02 \x01(\x0c\"g\n\rGossipRequest\x12\x0f\n\x07summary\x18\x01 \x01(\x0c\x12\x0f\n\x07\x62uckets\x18\x02 \x03(\r\x12\x0f\n\x07\x64igests\x18\x03 \x03(\x06\x12#\n\x07rumours\x18\x04 \x03(\x0b\x32\x12.fednode.v1.Rumour\"V\n\x0eGossipResponse\x12\x0f\n\x07\x62uckets\x18\x01 \x01(\x0c\x12#\n\x07rumours\x18\x02 \x03(\x0b\x32\x12.fednode.v1.Rumour\x12\x0e\n\x06wanted\x18\x03 \x03(\x06\"Z\n\x06Rumour\x12\x10\n\x06\x61nchor\x18\x01 \x01(\x0cH\x00\x12\x12\n\x08manifest\x18\x02 \x01(\x0cH\x00\x12 \n\x04\x66ork\x18\x03 \x01(\x0b\x32\x10.fednode.v1.ForkH\x00\x42\x08\n\x06rumour2\xaa\x03\n\x0bPeerService\x12G\n\x07Resolve\x12\x1a.fednode.v1.ResolveRequest\x1a\x1b.fednode.v1.ResolveResponse\"\x03\x90\x02\x01\x12H\n\tFindReply\x12\x1c.fednode.v1.FindReplyRequest\x1a\x1d.fednode.v1.FindReplyResponse\x12<\n\x05Prove\x12\x18.fednode.v1.ProveRequest\x1a\x19.fednode.v1.ProveResponse\x12\x45\n\x08LastSeen\x12\x1b.fednode.v1.LastSeenRequest\x1a\x1c.fednode.v1.LastSeenResponse\x12\x42\n\x07Witness\x12\x1a.fednode.v1.WitnessRequest\x1a\x1b.fednode.v1.WitnessResponse\x12?\n\x06Gossip\x12\x19.fednode.v1.GossipRequest\x1a\x1a.fednode.v1.GossipResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x66\x65\x64node/v1/peer.proto\x12\nfednode.v1\x1a\x17\x66\x65\x64node/v1/bundle.proto\x1a\x15\x66\x65\x64node/v1/node.proto\"+\n\x0eResolveRequest\x12\x0b\n\x03ids\x18\x01 \x03(\x0c\x12\x0c\n\x04seen\x18\x02 \x01(\x0c\"m\n\x0fResolveResponse\x12%\n\x05nodes\x18\x01 \x03(\x0b\x32\x16.fednode.v1.ProvenNode\x12\x0c\n\x04head\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63onsistency\x18\x03 \x03(\x0c\x12\x10\n\x08\x61nswered\x18\x04 \x01(\r\"^\n\nProvenNode\x12\x0e\n\x06header\x18\x01 \x01(\x0c\x12\r\n\x05index\x18\x02 \x01(\x04\x12\x11\n\tinclusion\x18\x03 \x03(\x0c\x12\x1e\n\x04\x62ody\x18\x04 \x01(\x0b\x32\x10.fednode.v1.Body\"&\n\x10\x46indReplyRequest\x12\x12\n\ndelegation\x18\x01 \x01(\x0c\"\"\n\x11\x46indReplyResponse\x12\r\n\x05reply\x18\x01 \x01(\x0c\"C\n\x0cProveRequest\x12\x0e\n\x06origin\x18\x01 \x01(\t\x12\x11\n\told_sizes\x18\x02 \x03(\x04\x12\x10\n\x08new_size\x18\x03 \x01(\x04\"P\n\rProveResponse\x12,\n\x06proofs\x18\x01 \x03(\x0b\x32\x1c.fednode.v1.ConsistencyProof\x12\x11\n\tis_anchor\x18\x02 \x01(\x08\"4\n\x10\x43onsistencyProof\x12\x0e\n\x06hashes\x18\x01 \x03(\x0c\x12\x10\n\x08old_root\x18\x02 \x01(\x0c\"!\n\x0fLastSeenRequest\x12\x0e\n\x06origin\x18\x01 \x01(\t\"2\n\x10LastSeenResponse\x12\x0c\n\x04seen\x18\x01 \x01(\x0c\x12\x10\n\x08\x63osigned\x18\x02 \x01(\x0c\"H\n\x0eWitnessRequest\x12\x0e\n\x06\x61nchor\x18\x01 \x01(\x0c\x12\x11\n\tseen_size\x18\x02 \x01(\x04\x12\x13\n\x0b\x63onsistency\x18\x03 \x03(\x0c\"1\n\x0fWitnessResponse\x12\x10\n\x08\x63osigned\x18\x01 \x01(\x0c\x12\x0c\n\x04seen\x18\x02 \x01(\x0c\"g\n\rGossipRequest\x12\x0f\n\x07summary\x18\x01 \x01(\x0c\x12\x0f\n\x07\x62uckets\x18\x02 \x03(\r\x12\x0f\n\x07\x64igests\x18\x03 \x03(\x06\x12#\n\x07rumours\x18\x04 \x03(\x0b\x32\x12.fednode.v1.Rumour\"V\n\x0eGossipResponse\x12\x0f\n\x07\x62uckets\x18\x01 \x01(\x0c\x12#\n\x07rumours\x18\x02 \x03(\x0b\x32\x12.fednode.v1.Rumour\x12\x0e\n\x06wanted\x18\x03 \x03(\x06\"Z\n\x06Rumour\x12\x10\n\x06\x61nchor\x18\x01 \x01(\x0cH\x00\x12\x12\n\x08manifest\x18\x02 \x01(\x0cH\x00\x12 \n\x04\x66ork\x18\x03 \x01(\x0b\x32\x10.fednode.v1.ForkH\x00\x42\x08\n\x06rumour2\xaa\x03\n\x0bPeerService\x12G\n\x07Resolve\x12\x1a.fednode.v1.ResolveRequest\x1a\x1b.fednode.v1.ResolveResponse\"\x03\x90\x02\x01\x12H\n\tFindReply\x12\x1c.fednode.v1.FindReplyRequest\x1a\x1d.fednode.v1.FindReplyResponse\x12<\n\x05Prove\x12\x18.fednode.v1.ProveRequest\x1a\x19.fednode.v1.ProveResponse\x12\x45\n\x08LastSeen\x12\x1b.fednode.v1.LastSeenRequest\x1a\x1c.fednode.v1.LastSeenResponse\x12\x42\n\x07Witness\x12\x1a.fednode.v1.WitnessRequest\x1a\x1b.fednode.v1.WitnessResponse\x12?\n\x06Gossip\x12\x19.fednode.v1.GossipRequest\x1a\x1a.fednode.v1.GossipResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -48,23 +48,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROVEREQUEST']._serialized_start=413
   _globals['_PROVEREQUEST']._serialized_end=480
   _globals['_PROVERESPONSE']._serialized_start=482
-  _globals['_PROVERESPONSE']._serialized_end=543
-  _globals['_CONSISTENCYPROOF']._serialized_start=545
-  _globals['_CONSISTENCYPROOF']._serialized_end=597
-  _globals['_LASTSEENREQUEST']._serialized_start=599
-  _globals['_LASTSEENREQUEST']._serialized_end=632
-  _globals['_LASTSEENRESPONSE']._serialized_start=634
-  _globals['_LASTSEENRESPONSE']._serialized_end=684
-  _globals['_WITNESSREQUEST']._serialized_start=686
-  _globals['_WITNESSREQUEST']._serialized_end=758
-  _globals['_WITNESSRESPONSE']._serialized_start=760
-  _globals['_WITNESSRESPONSE']._serialized_end=809
-  _globals['_GOSSIPREQUEST']._serialized_start=811
-  _globals['_GOSSIPREQUEST']._serialized_end=914
-  _globals['_GOSSIPRESPONSE']._serialized_start=916
-  _globals['_GOSSIPRESPONSE']._serialized_end=1002
-  _globals['_RUMOUR']._serialized_start=1004
-  _globals['_RUMOUR']._serialized_end=1094
-  _globals['_PEERSERVICE']._serialized_start=1097
-  _globals['_PEERSERVICE']._serialized_end=1523
+  _globals['_PROVERESPONSE']._serialized_end=562
+  _globals['_CONSISTENCYPROOF']._serialized_start=564
+  _globals['_CONSISTENCYPROOF']._serialized_end=616
+  _globals['_LASTSEENREQUEST']._serialized_start=618
+  _globals['_LASTSEENREQUEST']._serialized_end=651
+  _globals['_LASTSEENRESPONSE']._serialized_start=653
+  _globals['_LASTSEENRESPONSE']._serialized_end=703
+  _globals['_WITNESSREQUEST']._serialized_start=705
+  _globals['_WITNESSREQUEST']._serialized_end=777
+  _globals['_WITNESSRESPONSE']._serialized_start=779
+  _globals['_WITNESSRESPONSE']._serialized_end=828
+  _globals['_GOSSIPREQUEST']._serialized_start=830
+  _globals['_GOSSIPREQUEST']._serialized_end=933
+  _globals['_GOSSIPRESPONSE']._serialized_start=935
+  _globals['_GOSSIPRESPONSE']._serialized_end=1021
+  _globals['_RUMOUR']._serialized_start=1023
+  _globals['_RUMOUR']._serialized_end=1113
+  _globals['_PEERSERVICE']._serialized_start=1116
+  _globals['_PEERSERVICE']._serialized_end=1542
 # @@protoc_insertion_point(module_scope)

@@ -180,6 +180,9 @@ class ProveResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PROOFS_FIELD_NUMBER: _builtins.int
+    IS_ANCHOR_FIELD_NUMBER: _builtins.int
+    is_anchor: _builtins.bool
+    """Only for a request with no old size: the entry before `new_size` is a census."""
     @_builtins.property
     def proofs(self) -> _containers.RepeatedCompositeFieldContainer[Global___ConsistencyProof]:
         """One for each old size."""
@@ -188,10 +191,11 @@ class ProveResponse(_message.Message):
         self,
         *,
         proofs: _abc.Iterable[Global___ConsistencyProof] | None = ...,
+        is_anchor: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["proofs", b"proofs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_anchor", b"is_anchor", "proofs", b"proofs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from fednode.errors import BadSignature, Damaged
+from fednode.errors import BadSignature, Damaged, NoAnswer
 from fednode.federation.anchoring.newest import AnchorBook
 from fednode.federation.anchoring.signer import HeadSigner
 from fednode.federation.background_errors import COSIGNING
@@ -16,7 +16,7 @@ from fednode.federation.witness.external import OutsideWitnesses
 from fednode.graph.times import SECOND
 from fednode.partition.census import take_census
 from fednode.partition.partition import Partition
-from fednode.tlog.checkpoint import cosigned_at
+from fednode.tlog.checkpoint import TIME_BYTES, cosigned_at
 from fednode.tlog.frontier import Frontier
 from fednode.tlog.note import Note, SignatureLine
 from fednode.trust.heads import VerifiedHead
@@ -114,21 +114,34 @@ class Anchoring:
         return newest
 
     def _ask(self, witness: PartitionEntry, anchor: VerifiedHead) -> None:
+        if witness.replicas:
+            lines = self._of_replicas(witness, anchor)
+        else:
+            lines = self._cosignature(witness, anchor)
+        if lines:
+            cosigned = anchor.vouched_note.with_lines(lines).to_bytes()
+            self._book.add(self._partition.federation.check_head(cosigned))
+
+    def _of_replicas(self, witness: PartitionEntry, anchor: VerifiedHead) -> list[SignatureLine]:
+        """A quorum's earliest time counts, so an early one is not left to decide it."""
         lines: list[SignatureLine] = []
-        has_counted = threading.Event()
+        began, troubles = self._world.clock() // SECOND, self._contacts.troubles
 
         def ask(server: PartitionEntry) -> None:
             lines.extend(self._cosignature(server, anchor))
-            if len(lines) >= witness.witness_key.needed:
-                cosigned = anchor.vouched_note.with_lines(lines[:]).to_bytes()
-                self._book.add(self._partition.federation.check_head(cosigned))
-                has_counted.set()
 
-        if not witness.replicas:
-            return ask(witness)
-        attempt = partial(self._contacts.troubles.attempt, COSIGNING)
+        def is_fresh() -> bool:
+            times = [int.from_bytes(line.signature[:TIME_BYTES], "big") for line in lines[:]]
+            return sum(seconds >= began for seconds in times) >= witness.witness_key.needed
+
+        attempt = partial(troubles.attempt, COSIGNING)
         tasks = [partial(attempt, one.name, partial(ask, one)) for one in witness.servers]
-        return self._world.fan_out(tasks, has_counted.is_set)
+        self._world.fan_out(tasks, is_fresh)
+        if len(lines) < witness.witness_key.needed:
+            problems = (troubles.problem(COSIGNING, one.name) for one in witness.servers)
+            why = "; ".join(dict.fromkeys(filter(None, problems)))
+            raise NoAnswer(f"only {len(lines)} replicas of {witness.prefix} cosigned: {why}")
+        return lines[:]
 
     def _cosignature(self, server: PartitionEntry, anchor: VerifiedHead) -> list[SignatureLine]:
         seen_size = self._signer.seen_by.get(server.name, 0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fednode.errors import Disputed, Forbidden
 from fednode.federation.environment import World
+from fednode.federation.peer_calls import Contacts
 from fednode.federation.witness.watcher import Watcher, checkpoint_of, size_of
 from fednode.partition.partition import Partition
 from fednode.proof.trusted_core.continuity import final_heads
@@ -15,9 +16,12 @@ from fednode.v1 import peer_pb2 as rpc
 
 
 class Witness:
-    def __init__(self, partition: Partition, watcher: Watcher, world: World) -> None:
+    def __init__(
+        self, partition: Partition, watcher: Watcher, contacts: Contacts, world: World
+    ) -> None:
         self._partition = partition
         self._watcher = watcher
+        self._contacts = contacts
         self._world = world
         # Accepted heads lie on one history, so its root at a size need be proven only once.
         self._roots: dict[tuple[str, int], bytes] = {}
@@ -44,12 +48,24 @@ class Witness:
         sizes = (min(seen_size, head.size), max(seen_size, head.size))
         watcher.accept(owner, head, {sizes: request.consistency})
         self._check_recorded_heads(owner, head.checkpoint)
+        if owner.replicas and head.size > size_of(watcher.of(head.origin).cosigned):
+            self._check_is_anchor(owner, head)
         seconds = watcher.record_cosigned(owner, head)
         self._partition.store.confirm_writer()
         key = self._world.keys.witness_signer(own)
         line = cosign(head.note.text, key, seconds)
         cosigned = head.vouched_note.with_lines([line])
         return rpc.WitnessResponse(cosigned=cosigned.to_bytes(), seen=watcher.seen(head.origin))
+
+    def _check_is_anchor(self, owner: PartitionEntry, head: VerifiedHead) -> None:
+        """One replica can get any head signed. If it were cosigned, the anchor below never is."""
+        request = rpc.ProveRequest(origin=head.origin, new_size=head.size)
+
+        def ask(server: PartitionEntry) -> None:
+            if not self._contacts.call(server, request, rpc.ProveResponse).is_anchor:
+                raise Forbidden(f"the head of {head.origin} at size {head.size:,} is no anchor")
+
+        self._contacts.first_sound(owner, ask, of_honest=True)
 
     def _check_recorded_heads(self, owner: PartitionEntry, anchor: Checkpoint) -> None:
         federation = self._partition.federation

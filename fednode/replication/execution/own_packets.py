@@ -36,11 +36,15 @@ def size_with_census(tables: Tables) -> int:
     return 0 if last is None else last.position + 1
 
 
-def _census(coordinator: Coordinator, _asker: PartitionEntry, request: bytes) -> None:
-    partition = coordinator.partition
-    with partition.store.reading() as tables:
-        covered = size_with_census(tables)
-    if covered < max(parse(wire.CensusWanted, request).covers, 1):
+def _census(coordinator: Coordinator, asker: PartitionEntry, request: bytes) -> None:
+    """Once f+1 want one, or a liar could keep each anchor ahead of its cosignatures."""
+    partition, covers = coordinator.partition, max(parse(wire.CensusWanted, request).covers, 1)
+
+    def is_agreed(transaction: Transaction) -> bool:
+        is_due = size_with_census(transaction) < covers
+        return is_due and _is_seconded(transaction, "census wanted", asker.replica, partition.entry)
+
+    if partition.store.write(is_agreed):
         take_census(partition.store, partition.events)
 
 
@@ -50,16 +54,21 @@ def _vouch(coordinator: Coordinator, asker: PartitionEntry, request: bytes) -> N
     head = partition.federation.check_head(vouched.head)
     if head.partition != partition.prefix:
         node = coordinator.exchange.evidence(vouched.node, head, head.vouched_note.to_bytes())
-        partition.store.write(partial(_count, node, asker.replica, partition.entry.lying_replicas))
+        partition.store.write(partial(_count, node, asker.replica, partition.entry))
 
 
-def _count(node: ForeignNode, replica: str, liars: int, transaction: Transaction) -> None:
-    if transaction.foreign.entry(node.header.ref) is not None:
-        return
-    name = f"vouched {node.header.ref}"
-    vouchers = {*(transaction.meta.get(name) or "").split(), replica}
-    if len(vouchers) > liars:
+def _count(node: ForeignNode, replica: str, own: PartitionEntry, transaction: Transaction) -> None:
+    is_new = transaction.foreign.entry(node.header.ref) is None
+    if is_new and _is_seconded(transaction, f"vouched {node.header.ref}", replica, own):
         transaction.foreign.keep(node)
+
+
+def _is_seconded(transaction: Transaction, name: str, replica: str, own: PartitionEntry) -> bool:
+    """Counts one voice. With f+1 from those that still serve, the count starts again."""
+    serving = {one.name for one in own.replicas}
+    voices = {*(transaction.meta.get(name) or "").split(), replica} & serving
+    if len(voices) > own.lying_replicas:
         transaction.meta.delete(name)
-    else:
-        transaction.meta.set(name, " ".join(sorted(vouchers)))
+        return True
+    transaction.meta.set(name, " ".join(sorted(voices)))
+    return False

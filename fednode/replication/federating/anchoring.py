@@ -1,4 +1,4 @@
-"""Anchors of a replicated log. Any replica may ask for a census, and each then anchors at it."""
+"""Anchors of a replicated log. Once f+1 replicas ask for a census, each anchors at it."""
 
 from __future__ import annotations
 
@@ -45,11 +45,15 @@ class AgreedAnchoring(Anchoring):
             self._anchor_at(self._log_of(size))
         self.collect(patient=True)
 
-    def _log_with_census(self) -> Frontier:
-        size = max(self._partition.store.size, 1)
+    def await_census(self, covers: int) -> None:
+        """A client names one size to all, so that the f+1 whom a census takes all want it."""
+        size = max(covers, 1)
         if self._census_size() < size:
             self._ask_for_census(size)
             self._own.wait_for("a census", lambda: self._census_size() >= size)
+
+    def _log_with_census(self) -> Frontier:
+        self.await_census(1)
         return self._log_of(self._census_size())
 
     def _ask_for_census(self, covers: int) -> None:
