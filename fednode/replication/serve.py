@@ -19,6 +19,7 @@ from fednode.federation.service import PeerService
 from fednode.peer.api.evidence import Auditor, AuditService
 from fednode.peer.directory import PeerDirectory
 from fednode.replication.execution.own_packets import DROP_SUMS
+from fednode.replication.members.retirement import end_when_retired
 from fednode.replication.rebuilding import rebuild
 from fednode.replication.replica import OpenReplica
 from fednode.replication.service import ReplicaService
@@ -92,6 +93,7 @@ async def _work(
         for name, work, period in (*rounds, *(with_state if replica.executor.has_state else ())):
             nursery.start_soon(repeat, work, period, replica, 0, name)
         nursery.start_soon(end_at_signal)
+        nursery.start_soon(end_when_retired, replica)
         fetched = await rebuild.fetch_when_needed(replica)
         nursery.cancel_scope.cancel()
     return fetched

@@ -36,6 +36,13 @@ class ReplicaIdentity(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_
             certificate=der_to_pem(one.certificate).decode(),
         )
 
+    @classmethod
+    def read(cls, path: StrPath) -> ReplicaIdentity:
+        return _read(path, cls)
+
+    def to_bytes(self) -> bytes:
+        return _written(self)
+
     def replica(self) -> Replica:
         try:
             return Replica(
@@ -108,7 +115,7 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 
 AnyIdentity = Identity | ReplicatedIdentity
-_Shape = TypeVar("_Shape", Identity, ReplicatedIdentity)
+_Shape = TypeVar("_Shape", Identity, ReplicatedIdentity, ReplicaIdentity)
 
 
 def read_identity(path: StrPath) -> AnyIdentity:
@@ -119,7 +126,7 @@ def read_identity(path: StrPath) -> AnyIdentity:
 def _read(path: StrPath, shape: type[_Shape]) -> _Shape:
     identity = read_json(path, shape)
     try:
-        identity.entry()
+        identity.replica() if isinstance(identity, ReplicaIdentity) else identity.entry()
     except FednodeError as error:
         raise BadFile(
             f"{path}: {error}", remedy="Correct that value, or get the file again from its peer."
@@ -127,5 +134,5 @@ def _read(path: StrPath, shape: type[_Shape]) -> _Shape:
     return identity
 
 
-def _written(identity: AnyIdentity) -> bytes:
+def _written(identity: msgspec.Struct) -> bytes:
     return msgspec.json.format(msgspec.json.encode(identity)) + b"\n"

@@ -47,6 +47,14 @@ def witness_key_name(prefix: str) -> str:
     return f"{prefix}/_witness"
 
 
+def check_replica_name(name: str) -> None:
+    if not _REPLICA_NAME.fullmatch(name):
+        raise BadManifest(
+            f"{name!r:.80} is no replica's name",
+            remedy="Use 1 to 63 lower-case letters, digits, dots and dashes.",
+        )
+
+
 def quorum_of(witness_count: int, tolerated: int) -> int:
     """Any two quorums share more than `tolerated` witnesses, so they share an honest one."""
     return (witness_count + tolerated) // 2 + 1 if witness_count else 0
@@ -98,11 +106,7 @@ class Replica:
     certificate: bytes = field(repr=False)
 
     def __post_init__(self) -> None:
-        if not _REPLICA_NAME.fullmatch(self.name):
-            raise BadManifest(
-                f"{self.name!r:.80} is no replica's name",
-                remedy="Use 1 to 63 lower-case letters, digits, dots and dashes.",
-            )
+        check_replica_name(self.name)
         check_dialable(self.engine_address)
         types = self.log_key.type, self.witness_key.type
         if types != (ED25519, COSIGNATURE) or len(self.engine_key) != ED25519_KEY_BYTES:

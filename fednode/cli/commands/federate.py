@@ -176,6 +176,7 @@ def sign(
     """Add this member's signature to a draft manifest.
 
     It first checks the draft against this peer's keys and log, and then changes FILE in place.
+    In a replica's directory it adds that replica's signature, for a change of its partition.
     """
     from fednode.peer.admin.manifest import sign_manifest
     from fednode.peer.directory import PeerDirectory, is_home_of_replicas
@@ -184,9 +185,12 @@ def sign(
         from fednode.replication.members.home import Home
 
         summary = Home(directory).sign(file, replace_draft, abandon_parents)
+    elif (peer := PeerDirectory.load(directory)).config.replica.name:
+        from fednode.replication.members.replica_consent import sign_as_replica
+
+        summary = sign_as_replica(peer, file, replace_draft, abandon_parents)
     else:
         vet = partial(_vet, directory, abandon_parents)
-        peer = PeerDirectory.load(directory)
         summary = sign_manifest(peer, file, replace_draft=replace_draft, vet=vet)
     show_manifest(as_json, f"Signed version {summary.version} in {file}", summary)
 
@@ -199,13 +203,17 @@ def join(
 
     A running peer uses it at once, and passes it on to the others.
     """
-    from fednode.peer.directory import is_home_of_replicas
+    from fednode.peer.directory import PeerDirectory, is_home_of_replicas
 
     if token is None and is_home_of_replicas(directory):
         from fednode.replication.members.home import Home
 
         home = Home(directory)
         partition, version = home.prefix, home.join(file)
+    elif token is None and (replica := PeerDirectory.load(directory)).config.replica.name:
+        from fednode.replication.members.replica_consent import join_as_replica
+
+        partition, version = replica.config.prefix, join_as_replica(replica, file)
     else:
         with reach(directory, token) as peer:
             partition, version = peer.partition, peer.join(file)

@@ -98,7 +98,7 @@ def create_manifest(
     check_certificates(draft.manifest.partitions.values())
     _check_overwritable(Path(out))
     write_file(out, draft.to_bytes())
-    return summarise(draft)
+    return _summarise(draft)
 
 
 def read_outside_witness(name: str, text: str) -> OutsideWitness:
@@ -120,6 +120,8 @@ class Signatory(NamedTuple):
     keys: Sequence[SigningKey]
     # Raises if a version that lists the partition misstates it.
     check_listing: Callable[[Manifest], None]
+    # Its name, if it is a replica, which signs with its log key.
+    replica: str = ""
 
 
 def sign_manifest(
@@ -157,7 +159,7 @@ def sign_as(
             signatory.check_listing(draft.manifest)
         check_certificates(draft.manifest.partitions.values())
         signed = _signed(signatory, draft)
-        summary = summarise(signed)
+        summary = _summarise(signed)
         if installed.text_of(draft.change.version) != draft.note.text:
             if signed.tally != draft.tally:
                 _check_may_vouch_for_splits(signatory, draft)
@@ -174,16 +176,26 @@ def check_join(directory: PeerDirectory, data: bytes) -> Federation:
         _own_entry(directory, offered.current, installed)
         _check_own_admin_key(directory, offered.current, installed)
         return offered
-    # Finds a rival before the length does, since that is the graver news.
-    installed.extended(offered.notes_after(0))
-    _check_not_older(offered.version, installed)
+    check_extends(offered, installed)
     # On the joined chain, any new admin key was signed for by the one before it.
     _own_entry(directory, offered.current, installed)
     return offered
 
 
+def check_extends(offered: Federation, installed: Federation) -> None:
+    # Finds a rival before the length does, since that is the graver news.
+    installed.extended(offered.notes_after(0))
+    _check_not_older(offered.version, installed)
+
+
 def _signed(signatory: Signatory, draft: Draft) -> Draft:
     keys = [key for key in signatory.keys if key.verifier in draft.consent.signers]
+    if not keys and signatory.replica:
+        raise BadManifest(
+            f"version {draft.change.version} takes no signature from {signatory.replica}",
+            remedy="Only a version that changes their partition needs the present replicas. "
+            "Sign any other in the owner's directory.",
+        )
     if not keys:
         raise BadManifest(
             f"version {draft.change.version} takes no signature from this peer's admin key",
@@ -333,7 +345,7 @@ def _check_overwritable(out: Path) -> None:
             )
 
 
-def summarise(draft: Draft) -> Summary:
+def _summarise(draft: Draft) -> Summary:
     tally = draft.tally
     return Summary(
         version=draft.change.version,

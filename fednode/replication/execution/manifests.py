@@ -25,5 +25,10 @@ def join(partition: Partition, data: bytes, *, may_replace: bool = True) -> None
             f"the manifest misstates the replicas, the owner or the hash of {prefix}",
             remedy="Ask for a new draft, made from this partition's identity.json.",
         )
+    if (
+        stands_alone(held)
+        and offered.current.members[own.member] != held.current.members[own.member]
+    ):
+        raise BadManifest(f"the manifest misstates the admin key of {prefix}")
     share_manifest(partition.store, offered)
     partition.join(offered)

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec.structs import replace
 
-from fednode.errors import BadManifest, InvalidInput, ReplicasAway, RetiredKey
+from fednode.errors import InvalidInput, ReplicasAway, RetiredKey
 from fednode.file_writing import write_file
 from fednode.files import StrPath
 from fednode.peer.admin.manifest import (
     Signatory,
     Summary,
+    check_extends,
     check_stated,
     listed_in,
     sign_as,
@@ -32,8 +34,10 @@ from fednode.sdk.peer import Peer, connect
 from fednode.trust.drafting import Draft
 from fednode.trust.federation import Federation
 from fednode.trust.identity import ReplicaIdentity, ReplicatedIdentity, read_identity
-from fednode.trust.manifest import Manifest
+from fednode.trust.manifest import Manifest, PartitionEntry
 from fednode.v1 import api_pb2 as api
+
+T = TypeVar("T")
 
 _RETRY_SECONDS = 5.0
 
@@ -62,7 +66,7 @@ class Home:
             if not (draft.change.heads or draft.change.handovers):
                 return
             try:
-                self._ask("check this draft", lambda replicas: replicas.vet(draft.to_bytes()))
+                self.ask("check this draft", lambda replicas: replicas.vet(draft.to_bytes()))
             except RetiredKey:
                 if not abandon_parents:
                     raise
@@ -89,13 +93,9 @@ class Home:
             replicas.join(path)
             self.install(_manifest_of(replicas))
 
-        self._ask("join a manifest", join)
-        if offered.version < (version := Federation.read(self.path / FEDERATION).version):
-            raise BadManifest(
-                f"version {offered.version} is old: the replicas have joined version {version}",
-                remedy="Use the newest manifest. To undo a change, draft a further version.",
-            )
-        return version
+        self.ask("join a manifest", join)
+        check_extends(offered, Federation.read(self.path / FEDERATION))
+        return offered.version
 
     def install(self, federation: Federation) -> None:
         entry = listed_in(federation.current, self.prefix)
@@ -103,6 +103,7 @@ class Home:
         if token.replicas != (replicas := addresses_of(entry)):
             token = replace(token, replicas=replicas, manifest_version=federation.version)
             write_file(self.path / OWNER_TOKEN, token.to_bytes(), private=True)
+        if entry.replicas != self._joined().replicas:
             self.announce(tuple(map(ReplicaIdentity.of, entry.replicas)))
         write_file(self.path / FEDERATION, federation.to_bytes())
 
@@ -114,20 +115,22 @@ class Home:
     def _check_listing(self, manifest: Manifest) -> None:
         """While a replacement is pending, both the joined replicas and the announced are true."""
         entry, own = listed_in(manifest, self.prefix), self.identity.entry()
-        joined = Federation.read(self.path / FEDERATION).entry(self.prefix) or own
         check_stated(
             self.prefix,
             {
                 "owner": manifest.members[entry.member] == self.identity.member(),
                 "hash": entry.algorithm == own.algorithm,
-                "replicas": entry.replicas in (own.replicas, joined.replicas),
+                "replicas": entry.replicas in (own.replicas, self._joined().replicas),
             },
         )
 
-    def _ask(self, what: str, call: Callable[[Peer], None]) -> None:
+    def _joined(self) -> PartitionEntry:
+        return listed_in(Federation.read(self.path / FEDERATION).current, self.prefix)
+
+    def ask(self, what: str, call: Callable[[Peer], T]) -> T:
         try:
             with connect(self.path, retry_for=_RETRY_SECONDS) as replicas:
-                call(replicas)
+                return call(replicas)
         except ReplicasAway as away:
             raise ReplicasAway(
                 f"only running replicas can {what}: {away}",
