@@ -58,7 +58,7 @@ class Blocks:
     ) -> BlockResult:
         """Returns once it is durable. A failing disk raises, with nothing done.
 
-        On the last try such a failure is a packet's answer, or one packet could stop them all.
+        On the last try a failed statement is a packet's answer, or one packet could stop them all.
         """
         with self.store.reading() as tables:
             now = max(block.time, int(tables.meta.get(TIME) or 0))
@@ -74,7 +74,7 @@ class Blocks:
             partition.expiries.catch_up(work.time)
             for packet in packets:
                 self._answer(packet, secret, work, result)
-                if work.failure and not is_last_try:
+                if work.failure and (work.has_failed_here or not is_last_try):
                     raise work.failure
             result.federation = partition.federation
         finally:
@@ -106,12 +106,14 @@ class Blocks:
             secret_steps.SALT.set(content.shape_salt)
             self._run(packet, content, answer)
         except StorageFailure as error:
-            work.failure = error
+            work.note(error)
             answer.failure.CopyFrom(_failed_inside())
         except FednodeError as error:
             answer.failure.CopyFrom(failure_of(error))
             # It was sent again, and so holds the value that was erased.
             work.has_erased |= isinstance(error, Erased)
+        except MemoryError:
+            raise
         except Exception:
             _log.exception("a packet failed")
             answer.failure.CopyFrom(_failed_inside())

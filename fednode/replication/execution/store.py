@@ -7,6 +7,7 @@ this replica has heard from other members.
 
 from __future__ import annotations
 
+import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -27,6 +28,14 @@ T = TypeVar("T")
 
 # Of the last block that was carried out. A store that has neither must be rebuilt.
 HEIGHT, TIME = "replicated height", "replicated time"
+# SQLite's errors that a statement has wherever it runs. They leave its transaction open.
+_OF_A_STATEMENT = (
+    sqlite3.SQLITE_ERROR,
+    sqlite3.SQLITE_TOOBIG,
+    sqlite3.SQLITE_CONSTRAINT,
+    sqlite3.SQLITE_MISMATCH,
+    sqlite3.SQLITE_RANGE,
+)
 
 
 class NeedsOrder(Exception):
@@ -42,6 +51,21 @@ class BlockWork:
     has_erased: bool = False
     # The code above may have swallowed it, and gone on with less than the other replicas.
     failure: StorageFailure | None = None
+
+    def note(self, failure: StorageFailure) -> None:
+        if not self.has_failed_here:
+            self.failure = failure
+
+    @property
+    def has_failed_here(self) -> bool:
+        """By this machine's disk or memory. SQLite may then have ended the whole transaction."""
+        error: BaseException | None = self.failure
+        while error is not None:
+            code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)
+            if code & 0xFF not in _OF_A_STATEMENT or isinstance(error, OSError | MemoryError):
+                return True
+            error = error.__context__
+        return False
 
 
 class View:
@@ -178,6 +202,8 @@ def _as_part(block: BlockWork, work: Callable[[Transaction], T]) -> T:
     """Whole or not at all, as a single peer's write is."""
     transaction = block.transaction
     session = transaction.session
+    if block.failure and block.has_failed_here:
+        raise block.failure
     try:
         session.savepoint("part")
         try:
@@ -189,6 +215,6 @@ def _as_part(block: BlockWork, work: Callable[[Transaction], T]) -> T:
             transaction.reload()
             raise
     except StorageFailure as error:
-        block.failure = error
+        block.note(error)
         raise
     return result
