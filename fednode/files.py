@@ -17,6 +17,8 @@ StrPath = str | os.PathLike[str]
 
 # The settings, whose file marks a directory as a peer's.
 CONFIG = "fednode.toml"
+# Only a replica's directory has it.
+ENGINE_KEY = "keys/engine.key"
 
 MAX_SMALL_FILE_BYTES = 16 * 2**20
 
@@ -92,3 +94,8 @@ def has_file(folder: Path, name: str) -> bool:
         return (folder / name).exists()
     except OSError as error:
         raise BadFile(f"cannot read {folder}: {error.strerror}") from error
+
+
+def is_replica(directory: Path) -> bool:
+    """Without reading its settings, which a program that only connects never does."""
+    return has_file(directory, ENGINE_KEY)

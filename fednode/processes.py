@@ -18,6 +18,7 @@ from fednode.errors import Inherited
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 5.0
+_LOOKS = 10
 
 _generation = 0
 _in_children: WeakKeyDictionary[Any, Callable[[Any], object]] = WeakKeyDictionary()
@@ -55,6 +56,8 @@ class ForkGate:
         self._is_torn = False
         # Each ends what the library would keep running between calls.
         self.once_shut: list[Callable[[], None]] = []
+        # Each ends the calls whose answers nobody waits for.
+        self.while_shutting: list[Callable[[], None]] = []
 
     def check(self) -> None:
         if self._is_torn:
@@ -82,7 +85,12 @@ class ForkGate:
     def shut(self) -> None:
         with self._changed:
             self._forks += 1
-            self._changed.wait_for(lambda: not self._inside, PATIENCE_SECONDS)
+        for _ in range(_LOOKS):
+            with self._changed:
+                if self._changed.wait_for(lambda: not self._inside, PATIENCE_SECONDS / _LOOKS):
+                    break
+            for act in self.while_shutting:
+                act()
         for act in self.once_shut:
             act()
 

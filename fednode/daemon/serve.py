@@ -33,7 +33,7 @@ from fednode.store.blobs.locations import is_in_s3
 from fednode.web.console.sign_in.oidc.client import OidcClient
 
 if TYPE_CHECKING:
-    from fednode.daemon.services.metrics import Metrics
+    from fednode.daemon.services.metrics import Measured, Metrics
 
 # Is given the prefix and the two addresses.
 Announce = Callable[[str, str, str], None]
@@ -82,7 +82,7 @@ async def run_peer(peer: OpenPeer, announce: Announce, anchor_every: float) -> N
     config, coordinator = peer.directory.config, peer.coordinator
     with (
         trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals,
-        _metrics(peer) as metrics,
+        serving_metrics(peer) as metrics,
         closing(Listeners(peer, anchor_every, metrics)) as listeners,
     ):
         # The manifest is joined whether or not a port can be had. The rounds retry.
@@ -118,7 +118,7 @@ async def run_peer(peer: OpenPeer, announce: Announce, anchor_every: float) -> N
 
 
 @contextmanager
-def _metrics(peer: OpenPeer) -> Iterator[Metrics | None]:
+def serving_metrics(peer: Measured) -> Iterator[Metrics | None]:
     if not (listen := peer.directory.config.metrics.listen):
         yield None
         return

@@ -21,7 +21,7 @@ from fednode.errors import (
     NotWithReplicas,
 )
 from fednode.file_writing import lock_file, sync_directory, write_file
-from fednode.files import CONFIG, StrPath, has_file, read_text
+from fednode.files import CONFIG, ENGINE_KEY, StrPath, has_file, is_replica, read_text
 from fednode.graph.names import check_partition
 from fednode.peer.certificates import for_hosts, new_certificate, new_tls_key, pem_of
 from fednode.peer.config import WEB_CERTIFICATE, WEB_KEY, Config, WebConfig
@@ -49,7 +49,6 @@ LOG_KEY = "keys/log.key"
 WITNESS_KEY = "keys/witness.key"
 TLS_KEY = "keys/tls.key"
 TLS_CERTIFICATE = "keys/tls.crt"
-ENGINE_KEY = "keys/engine.key"
 # A staged key waits beside the one in use. A TLS key and its certificate wait in one file.
 NEXT = ".next"
 NEXT_TLS = "keys/tls.next"
@@ -194,6 +193,13 @@ def keys_locked(path: Path) -> Iterator[None]:
         yield
     finally:
         os.close(folder)
+
+
+def refuse_replicas(path: Path, cannot: str, remedy: str) -> None:
+    """For what only a single peer can do."""
+    if is_home_of_replicas(path) or is_replica(path):
+        what = "one replica of a partition" if is_replica(path) else "a replicated partition"
+        raise NotWithReplicas(f"{path} is {what}, and so {cannot}", remedy=remedy)
 
 
 def is_home_of_replicas(folder: Path) -> bool:

@@ -14,7 +14,7 @@ from pathlib import Path
 from fednode import ports
 from fednode.errors import InvalidInput
 from fednode.file_writing import make_folder, write_file
-from fednode.files import CONFIG, StrPath, read_bytes
+from fednode.files import CONFIG, ENGINE_KEY, StrPath, read_bytes
 from fednode.graph.hashing import algorithm_named
 from fednode.graph.names import check_partition
 from fednode.partition.auth.caller import OWNER
@@ -23,7 +23,6 @@ from fednode.partition.auth.secret_digests import set_key
 from fednode.peer.directory import (
     ADMIN_KEY,
     ALL_BUT_PUBLIC,
-    ENGINE_KEY,
     FEDERATION,
     GITIGNORE,
     IDENTITY,

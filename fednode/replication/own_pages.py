@@ -13,9 +13,9 @@ from fednode.partition.disclosure.scope import Terms
 from fednode.peer.api.evidence import pages_of
 from fednode.proof.bundle_request import RUNS, Ask
 from fednode.replication.execution.api import request_in
+from fednode.replication.monitoring.standing import standings
 from fednode.replication.packets import SignedPacket
 from fednode.replication.replica import OpenReplica
-from fednode.replication.standing import standings
 from fednode.trust.heads import VerifiedHead
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import replica_pb2 as wire

@@ -14,10 +14,10 @@ from random import Random
 from fednode.errors import BadFile, BadManifest
 from fednode.federation.environment import World
 from fednode.federation.transport import GrpcTransport
-from fednode.files import CONFIG, read_json
+from fednode.files import CONFIG, ENGINE_KEY, read_json
 from fednode.graph.hashing import algorithm_named
 from fednode.partition.partition import Partition
-from fednode.peer.directory import ENGINE_KEY, LOG_KEY, WITNESS_KEY, PeerDirectory, read_signing_key
+from fednode.peer.directory import LOG_KEY, WITNESS_KEY, PeerDirectory, read_signing_key
 from fednode.peer.directory_lock import SERVING, DirectoryLock
 from fednode.peer.https.web_access import WebAccess
 from fednode.peer.parallel_calls import ThreadedFanOut

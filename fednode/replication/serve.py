@@ -13,7 +13,7 @@ import trio
 
 from fednode.daemon.process_tuning import tune_process
 from fednode.daemon.rounds import repeat
-from fednode.daemon.serve import Announce
+from fednode.daemon.serve import Announce, serving_metrics
 from fednode.errors import Draining, FednodeError
 from fednode.federation.service import PeerService
 from fednode.peer.api.evidence import Auditor, AuditService
@@ -120,6 +120,7 @@ def _listening(replica: OpenReplica) -> Iterator[None]:
         Binding(methods.AUDIT, AuditService(coordinator, _AUDIT_SECONDS), auditor),
     ]
     with ExitStack() as stack:
+        metrics = stack.enter_context(serving_metrics(replica))
         mutual = server.mutual_tls(lambda: identity, lambda: partition.federation)
         stack.callback(Listener(config.listen, mutual, for_peers).stop, 0.0)
         lanes = Lanes(config.overload.calls, config.overload.request_bytes)
@@ -131,7 +132,14 @@ def _listening(replica: OpenReplica) -> Iterator[None]:
             most_connections=config.overload.connections,
             lanes=lanes,
             ailment=partial(_ailment, replica),
+            observe=metrics.count_call if metrics else None,
         )
+        if metrics:
+            from fednode.replication.monitoring.metrics import ReplicaGauges
+
+            metrics.registry.register(ReplicaGauges(replica))
+            metrics.healthy.set_function(lambda: not listener.ailment())
+            replica.api.on_commit, service.observe = metrics.count_receipts, metrics.count_call
         stack.callback(listener.stop, 0.0)
         stack.callback(replica.executor.results.release)
         stack.callback(replica.store.growth.end, Draining("the replica is stopping"))

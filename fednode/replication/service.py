@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from fednode.errors import Forbidden, NoAnswer, Unreachable
@@ -33,6 +34,8 @@ class ReplicaService(Service):
     callers_have = CallScope.ANY_TOKEN
 
     replica: OpenReplica
+    # Is given the method of each packet that is answered, the code, and the seconds.
+    observe: Callable[[str, str, float], None] | None = None
 
     def identify(self, shown: str) -> str:
         if not self.replica.executor.has_state:
@@ -41,7 +44,7 @@ class ReplicaService(Service):
         return shown
 
     def ask(self, shown: str, request: wire.AskRequest) -> wire.AskResponse:
-        packet = self._packet(shown, request.packet)
+        began, packet = time.monotonic(), self._packet(shown, request.packet)
         partition = self.replica.coordinator.partition
         content = packet.opened(partition.prefix)
         if content.method != handling.IDENTIFY:
@@ -52,6 +55,9 @@ class ReplicaService(Service):
             response = self._in_order(packet)
         else:
             response = self._read(packet, self.replica.store.new_view())
+        if self.observe and not response.waits:
+            code = response.answer.failure.code or "ok"
+            self.observe(content.method, code, time.monotonic() - began)
         if partition.federation.version > request.manifest_version:
             response.roster.manifest_version = partition.federation.version
             for one in addresses_of(partition.entry):

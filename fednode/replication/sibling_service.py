@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fednode.errors import Forbidden
+from fednode.replication.monitoring.standing import own_status
 from fednode.replication.ordering.pool import MOST_A_BLOCK
 from fednode.replication.packets import SignedPacket
 from fednode.replication.replica import OpenReplica
@@ -60,6 +61,8 @@ class SiblingService(Service):
         progress = self.replica.progress()
         if root := self.replica.root_at(request.size):
             progress.asked_size, progress.asked_root = request.size, root
+        if request.with_status:
+            progress.status.CopyFrom(own_status(self.replica))
         return progress
 
     def describe_snapshot(

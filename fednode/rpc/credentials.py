@@ -9,8 +9,15 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from fednode.errors import BadFile, FednodeError, InvalidInput, NotAPeer, Unreachable
-from fednode.files import CONFIG, StrPath, has_file, read_json
+from fednode.errors import (
+    BadFile,
+    FednodeError,
+    InvalidInput,
+    NotAPeer,
+    NotWithReplicas,
+    Unreachable,
+)
+from fednode.files import CONFIG, StrPath, has_file, is_replica, read_json
 from fednode.graph.names import check_partition
 from fednode.trust.addresses import Address
 from fednode.trust.certificate import pem_to_der
@@ -134,6 +141,11 @@ def owner_token_in(directory: Path, if_unserved: str) -> Path:
     """`if_unserved` is the remedy for a peer that has none."""
     if not (has_file(directory, CONFIG) or has_file(directory, OWNER_TOKEN)):
         raise NotAPeer(f"{directory} is not a peer's directory: it has no {CONFIG}")
+    if is_replica(directory):
+        raise NotWithReplicas(
+            f"{directory} is one replica of a partition, and holds no token",
+            remedy="Connect with the partition's home, or with a token file.",
+        )
     if not has_file(directory, OWNER_TOKEN):
         raise Unreachable(f"the peer in {directory} is not being served", remedy=if_unserved)
     return directory / OWNER_TOKEN

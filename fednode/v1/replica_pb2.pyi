@@ -4,6 +4,7 @@ isort:skip_file
 What clients ask of each replica of a partition, and what replicas ask of each other."""
 
 from collections import abc as _abc
+from fednode.v1 import api_pb2 as _api_pb2
 from fednode.v1 import peer_pb2 as _peer_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -434,16 +435,19 @@ class ProgressRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SIZE_FIELD_NUMBER: _builtins.int
+    WITH_STATUS_FIELD_NUMBER: _builtins.int
     size: _builtins.int
     """A size at which the caller compares logs."""
+    with_status: _builtins.bool
     def __init__(
         self,
         *,
         size: _builtins.int = ...,
+        with_status: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["size", b"size", "with_status", b"with_status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -461,6 +465,7 @@ class ProgressResponse(_message.Message):
     SOFTWARE_FIELD_NUMBER: _builtins.int
     ASKED_SIZE_FIELD_NUMBER: _builtins.int
     ASKED_ROOT_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
     height: _builtins.int
     """The last block that it has carried out, and its log after that."""
     size: _builtins.int
@@ -473,6 +478,10 @@ class ProgressResponse(_message.Message):
     asked_size: _builtins.int
     """The request's size and its root there, if its log is that long."""
     asked_root: _builtins.bytes
+    @_builtins.property
+    def status(self) -> _api_pb2.StatusResponse:
+        """For `fednode status` in a replica's directory."""
+
     def __init__(
         self,
         *,
@@ -484,10 +493,11 @@ class ProgressResponse(_message.Message):
         software: _builtins.str = ...,
         asked_size: _builtins.int = ...,
         asked_root: _builtins.bytes = ...,
+        status: _api_pb2.StatusResponse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_root", b"asked_root", "asked_size", b"asked_size", "decided", b"decided", "height", b"height", "is_rebuilding", b"is_rebuilding", "root", b"root", "size", b"size", "software", b"software"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked_root", b"asked_root", "asked_size", b"asked_size", "decided", b"decided", "height", b"height", "is_rebuilding", b"is_rebuilding", "root", b"root", "size", b"size", "software", b"software", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

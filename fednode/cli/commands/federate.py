@@ -244,8 +244,13 @@ def move(
     The peer keeps the old ones until it joins a manifest that lists the new ones.
     """
     from fednode.peer.admin.rotation import stage_move
-    from fednode.peer.directory import PeerDirectory
+    from fednode.peer.directory import PeerDirectory, refuse_replicas
 
+    refuse_replicas(
+        directory,
+        "cannot change its addresses",
+        "Use `fednode replicas replace`, with a new replica.",
+    )
     staged = stage_move(PeerDirectory.load(directory), listen, api, advertise)
     answer(
         as_json,
@@ -355,8 +360,13 @@ def rotate(
     The peer keeps using the old key until it joins a manifest that lists the new one.
     """
     from fednode.peer.admin.rotation import TLS, stage_key
-    from fednode.peer.directory import IDENTITY, PeerDirectory
+    from fednode.peer.directory import IDENTITY, PeerDirectory, refuse_replicas
 
+    refuse_replicas(
+        directory,
+        "cannot rotate its keys",
+        "Use `fednode replicas replace`: a new replica has new keys.",
+    )
     fresh = stage_key(PeerDirectory.load(directory), role, admin_key)
     answer(
         as_json,
@@ -440,9 +450,9 @@ def create_anchor(
         f"Wrote {out}: size {anchor.size:,}, with {count(anchor.cosignatures, 'cosignature')} "
         f"and a quorum of {anchor.quorum}.",
     )
-    if token is None:
-        from fednode.peer.directory import PeerDirectory
+    from fednode.peer.directory import PeerDirectory, is_home_of_replicas
 
+    if token is None and not is_home_of_replicas(directory):
         local = PeerDirectory.load(directory)
         # S3 may be slow or lack its key here, so it is left to `serve` and `anchor publish`.
         folders = [one for one in local.config.publish.to if not one.startswith("s3://")]

@@ -51,8 +51,13 @@ def recover(
     with the entries that this store still has. The members must sign that draft.
     """
     from fednode.peer.admin.recovery import check_draft_path, draft_recovery
-    from fednode.peer.directory import PeerDirectory
+    from fednode.peer.directory import PeerDirectory, refuse_replicas
 
+    refuse_replicas(
+        directory,
+        "is never recovered",
+        "A replica that has lost or altered its log is rebuilt from the others.",
+    )
     check_draft_path(out)
     with reach(directory, None) as peer:
         head, gap, manifest = peer.find_final_head(unwitnessed=unwitnessed, declare_gap=declare_gap)

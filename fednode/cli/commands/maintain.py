@@ -82,8 +82,11 @@ def backup(
     """
     from fednode.partition.fsck.report import FsckReport
     from fednode.peer.admin.backup import back_up
-    from fednode.peer.directory import PeerDirectory
+    from fednode.peer.directory import PeerDirectory, refuse_replicas
 
+    refuse_replicas(
+        directory, "has no backup", "A replica whose disk is lost is rebuilt from the others."
+    )
     # A part of a backup contains keys, and values that no erasure would reach.
     unwind_on_signals()
     with progress("Copying"):
@@ -118,8 +121,13 @@ def migrate(
     """
     from fednode.partition.fsck.report import FsckReport
     from fednode.peer.admin.migrate import migrate as move
-    from fednode.peer.directory import PeerDirectory
+    from fednode.peer.directory import PeerDirectory, refuse_replicas
 
+    refuse_replicas(
+        directory,
+        "keeps its store in SQLite",
+        "To move a replica to another machine, use `fednode replicas replace`.",
+    )
     with progress("Moving"):
         move(PeerDirectory.load(directory), to, found := FsckReport())
     answer(

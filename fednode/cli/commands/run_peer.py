@@ -7,12 +7,12 @@ import os
 import sys
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from fednode.cli.help import HelpSection
-from fednode.cli.options import HERE, By, Directory, Json, Out, TokenFile, reach
+from fednode.cli.options import HERE, By, Directory, IgnoredDirectory, Json, Out, TokenFile, reach
 from fednode.cli.output import (
     EXIT_FAILED,
     EXIT_INVALID,
@@ -24,6 +24,7 @@ from fednode.cli.output import (
 )
 from fednode.cli.signals import unwind_on_signals
 from fednode.errors import FednodeError, InvalidInput
+from fednode.files import is_replica
 
 app = HelpSection("Run a peer")
 tokens = app.group("token", "Create, list and revoke access tokens for agents and people.")
@@ -183,10 +184,12 @@ def serve(
     """
     from fednode.daemon import logs
     from fednode.daemon.serve import serve as run
-    from fednode.peer.directory import PeerDirectory
+    from fednode.peer.directory import PeerDirectory, refuse_replicas
 
     if anchor_every is not None and not 0 < anchor_every < float("inf"):
         raise InvalidInput("--anchor-every must be a number of seconds above 0")
+    if standby:
+        refuse_replicas(directory, "has no standby", "The other replicas carry on when one stops.")
     loaded = PeerDirectory.load(directory)
     config = loaded.config
     logs.configure(config.log_format, config.log_level)
@@ -197,7 +200,7 @@ def serve(
         sys.stdout.flush()
 
     try:
-        if config.replica.name and not standby:
+        if config.replica.name:
             from fednode.replication.serve import serve as run_replica
 
             run_replica(loaded, announce, anchor_every)
@@ -253,8 +256,7 @@ def status(directory: Directory = HERE, token: TokenFile = None, as_json: Json =
 
     Exits 1 if there is a problem, such as a frozen peer, a fork, or too few witnesses for a quorum.
     """
-    with reach(directory, token) as peer:
-        now = peer.status()
+    now = _status(directory, token)
     lines = [
         (
             f"{now['partition']}: {now['size']:,} entries, anchored to {now['anchored_size']:,}, "
@@ -266,6 +268,12 @@ def status(directory: Directory = HERE, token: TokenFile = None, as_json: Json =
         ),
         f"policy: {now['policy'] or 'none'}",
     ]
+    lines += (
+        f"{one['name']}: {one['state']}"
+        + (f", height {one['height']:,}, {one['size']:,} entries" if one["height"] else "")
+        + (f"  ({one['detail']})" if one["detail"] else "")
+        for one in now.get("replicas", ())
+    )
     if now["waiting"]:
         lines.append(f"approvals: {now['waiting']:,} waiting")
     if now["queued"] or now["running"]:
@@ -298,6 +306,17 @@ def status(directory: Directory = HERE, token: TokenFile = None, as_json: Json =
         raise typer.Exit(EXIT_INVALID)
 
 
+def _status(directory: Path, token: Path | None) -> dict[str, Any]:
+    if token is None and is_replica(directory):
+        from fednode.peer.directory import PeerDirectory
+        from fednode.replication.monitoring.from_directory import status_in
+        from fednode.sdk.client.admin import plain_status
+
+        return plain_status(status_in(PeerDirectory.load(directory)))
+    with reach(directory, token) as peer:
+        return peer.status()
+
+
 @app.command(epilog="Example: fednode health -C bank")
 def health(
     timeout: Annotated[
@@ -328,10 +347,24 @@ def _health_problem(directory: Path, token: Path | None, timeout: float) -> str:
     from fednode.rpc.client import Connection
     from fednode.rpc.credentials import OWNER_TOKEN, AccessToken, read_credential
 
-    peer = read_credential(token or directory / OWNER_TOKEN, AccessToken)
-    with closing(Connection(peer.partition, peer.address, peer.certificate.encode())) as connection:
+    if token is None and is_replica(directory):
+        from fednode.peer.directory import PeerDirectory
+        from fednode.trust.addresses import Address
+
+        own = PeerDirectory.load(directory)
+        name, pinned = own.config.replica.name, own.tls_certificate_pem()
+        address = str(Address.parse(own.config.api).for_this_machine)
+    else:
+        peer = read_credential(token or directory / OWNER_TOKEN, AccessToken)
+        name, address, pinned = peer.partition, peer.address, peer.certificate.encode()
+        if peer.replicas:
+            from fednode.replication.client.health import ailment_of
+
+            ailment = ailment_of(peer, timeout)
+            return ailment and f"{name} is not ready for agents: {ailment}"
+    with closing(Connection(name, address, pinned)) as connection:
         ailment = connection.ailment(timeout)
-    return ailment and f"{peer.partition} is not ready for agents: {ailment}"
+    return ailment and f"{name} is not ready for agents: {ailment}"
 
 
 @tokens.command(
@@ -433,6 +466,27 @@ def revoke_token(
     with reach(directory, token) as peer:
         row = peer.revoke_token(token_id, by=by)
     answer(as_json, row, f"Revoked {row['id']}, of {row['actor']} as {row['scope']}.")
+
+
+@tokens.command("refresh", epilog="Example: fednode token refresh agent.token")
+def refresh_token(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The token file to rewrite.")],
+    directory: IgnoredDirectory = HERE,
+    as_json: Json = False,
+) -> None:
+    """Rewrite a token file with its partition's present replicas.
+
+    Run it after a replica is replaced. The token's secret and rights do not change.
+    """
+    from fednode.replication.client.refreshing import refresh_token as refresh
+
+    fresh, has_changed = refresh(file)
+    names = [one.name for one in fresh.replicas]
+    answer(
+        as_json,
+        {"file": str(file), "changed": has_changed, "replicas": names},
+        f"{file} {'now' if has_changed else 'already'} lists {', '.join(names)}.",
+    )
 
 
 @evaluator.command("serve", epilog="Example: fednode evaluator serve --dir evaluator")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import Protocol
 
 from prometheus_client import (
     CollectorRegistry,
@@ -20,6 +21,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from fednode.errors import FednodeError
+from fednode.federation.coordinator import Coordinator
 from fednode.federation.status import UNREACHABLE, peer_status, sinks_of
 from fednode.federation.witness.overdue_anchors import unanchored_seconds
 from fednode.federation.witness.watcher import FORKED, OK, UNRECONCILED
@@ -27,7 +29,7 @@ from fednode.graph import kinds
 from fednode.graph.times import SECOND
 from fednode.partition import pending
 from fednode.partition.commit.commit import Receipt
-from fednode.peer.open import OpenPeer
+from fednode.peer.directory import PeerDirectory
 from fednode.rpc import api_values
 from fednode.trust.expiry import certificate_ends
 
@@ -41,8 +43,17 @@ _PENDING = {
 }
 
 
+class Measured(Protocol):
+    """An open peer, or a replica."""
+
+    directory: PeerDirectory
+
+    @property
+    def coordinator(self) -> Coordinator: ...
+
+
 class Metrics:
-    def __init__(self, peer: OpenPeer) -> None:
+    def __init__(self, peer: Measured) -> None:
         self.registry = registry = CollectorRegistry()
         self._latency = Histogram(
             "fednode_commit_seconds",
@@ -75,7 +86,7 @@ class Metrics:
 
 
 class _Errors(Collector):
-    def __init__(self, peer: OpenPeer) -> None:
+    def __init__(self, peer: Measured) -> None:
         self._troubles = peer.coordinator.troubles
 
     def collect(self) -> Iterator[CounterMetricFamily]:
@@ -88,7 +99,7 @@ class _Errors(Collector):
 
 
 class _State(Collector):
-    def __init__(self, peer: OpenPeer) -> None:
+    def __init__(self, peer: Measured) -> None:
         self._coordinator = peer.coordinator
         self._claim_within = round(peer.directory.config.claim_within * SECOND)
 

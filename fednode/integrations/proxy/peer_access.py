@@ -112,10 +112,14 @@ class PeerAccess:
 
     def _reach(self) -> None:
         # A proxy with a token never loads the server.
+        from fednode.peer.directory import is_home_of_replicas
         from fednode.peer.directory_lock import COMMAND, BeingServed
         from fednode.peer.embedded import Embedded
         from fednode.peer.open import OpenPeer
 
+        if is_home_of_replicas(self._directory):
+            self._served = connect(self._directory)
+            return
         try:
             self._opened = Peer(Embedded(OpenPeer(self._directory, COMMAND)))
         except BeingServed:

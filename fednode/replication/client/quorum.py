@@ -127,7 +127,8 @@ class Quorum:
     ) -> Backers:
         is_write, deadline = in_order, time.monotonic() + (seconds or PATIENCE_SECONDS)
         while True:
-            limit = seconds or (_CALL_SECONDS if is_write else LONG_CALL_SECONDS)
+            usual = _CALL_SECONDS if is_write else LONG_CALL_SECONDS
+            limit = max(deadline - time.monotonic(), _PAUSE_SECONDS) if seconds else usual
             poll, votes = self.ask_each(packet(), limit, in_order=in_order), Votes()
             absent, waits, rosters = [], Counter[str](), Counter[bytes]()
             for line, said in poll:
@@ -151,7 +152,8 @@ class Quorum:
                         poll.patience = _LAST_ANSWER_SECONDS
                     elif is_write or len(votes) < self.needed:
                         poll.patience = _STRAGGLER_SECONDS
-            if len(absent) > self.liars and not self.learn_roster():
+            is_late = bool(seconds) and time.monotonic() >= deadline
+            if len(absent) > self.liars and (is_late or not self.learn_roster()):
                 raise self.away(f"at least {len(absent)} are away: {absent[-1]}")
             if waits[handling.LISTED] > self.liars and not seconds:
                 deadline = time.monotonic() + PATIENCE_SECONDS

@@ -45,22 +45,25 @@ class Ending(NamedTuple):
     manifest: Federation
 
 
+def plain_status(status: api.StatusResponse) -> dict[str, Any]:
+    plain = _plain(status)
+    del plain["replicas"]
+    if status.replicas:
+        plain["replicas"] = [_plain(replica) for replica in status.replicas]
+    return {
+        **plain,
+        "peers": [_plain(peer) for peer in status.peers],
+        "sinks": [_plain(sink) for sink in status.sinks],
+        "warnings": list(status.warnings),
+        "problems": list(status.problems),
+        "concerns": [_plain(one) | {"commands": one.commands[:]} for one in status.concerns],
+    }
+
+
 class Operator(Client):
     def status(self) -> dict[str, Any]:
         """The log's size, other peers' states, and warnings."""
-        status = self.endpoint.call(api.StatusRequest(), api.StatusResponse)
-        plain = _plain(status)
-        del plain["replicas"]
-        if status.replicas:
-            plain["replicas"] = [_plain(replica) for replica in status.replicas]
-        return {
-            **plain,
-            "peers": [_plain(peer) for peer in status.peers],
-            "sinks": [_plain(sink) for sink in status.sinks],
-            "warnings": list(status.warnings),
-            "problems": list(status.problems),
-            "concerns": [_plain(one) | {"commands": one.commands[:]} for one in status.concerns],
-        }
+        return plain_status(self.endpoint.call(api.StatusRequest(), api.StatusResponse))
 
     def members(self) -> list[dict[str, Any]]:
         """Each member's newest anchor and who cosigned it, this peer's first.

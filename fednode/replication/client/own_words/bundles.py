@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from fednode.errors import BadProof, FednodeError, NotFound, Untrusted
 from fednode.proof.bundle_request import Ask
@@ -142,7 +142,7 @@ def _best(copies: list[_Copy], federation: Federation) -> _Copy | None:
 
 def _digest_of(file: BinaryIO) -> bytes:
     file.seek(0)
-    return hashlib.file_digest(file, "sha256").digest()  # type: ignore[arg-type]
+    return hashlib.file_digest(cast("io.BufferedRandom", file), "sha256").digest()
 
 
 def _witnessed_heads(file: BinaryIO, federation: Federation) -> int:

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+from fednode.partition.auth.caller import READER, Caller
 from fednode.replication.handling import DISAGREES, OK, REBUILDING, UNREACHABLE
 from fednode.replication.replica import OpenReplica
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import replica_pb2 as wire
+
+
+def own_status(replica: OpenReplica) -> api.StatusResponse:
+    status = replica.api.status(Caller(READER), api.StatusRequest())
+    status.replicas.extend(standings(replica))
+    return status
 
 
 def standings(replica: OpenReplica) -> list[api.ReplicaStatus]:

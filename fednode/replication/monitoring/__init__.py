@@ -1,0 +1,1 @@
+"""How replicas stand: for status, health and metrics."""
