@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from copy import copy
 from functools import partial
+from typing import TypeVar
 
 from fednode.errors import Closed, CutOff, FednodeError, NoAnswer, ReplicasAway, UnpinnedCertificate
 from fednode.replication import handling
@@ -24,6 +25,8 @@ from fednode.rpc.declarations import NOT_DONE
 from fednode.tlog.keys import liars_among
 from fednode.v1 import replica_pb2 as wire
 
+T = TypeVar("T")
+
 # For a packet that has no block. One that has is waited for, as a single peer's call would be.
 PATIENCE_SECONDS = 15.0
 # They say nothing of the request.
@@ -32,6 +35,7 @@ ABSENCES = (NoAnswer, UnpinnedCertificate, *NOT_DONE)
 _CALL_SECONDS = 20.0
 _LAST_ANSWER_SECONDS = 0.1
 _STRAGGLER_SECONDS = 1.0
+_SILENCE_SECONDS, _HEALTH_SECONDS = 4.0, 3.0
 _PAUSE_SECONDS = 0.05
 _ROSTER_SECONDS = 1.0
 _SHAPE_SALT = os.urandom(32).hex()
@@ -131,7 +135,7 @@ class Quorum:
             limit = max(deadline - time.monotonic(), _PAUSE_SECONDS) if seconds else usual
             poll, votes = self.ask_each(packet(), limit, in_order=in_order), Votes()
             absent, waits, rosters = [], Counter[str](), Counter[bytes]()
-            for line, said in poll:
+            for line, said in self._while_alive(poll):
                 self.check_open()
                 if isinstance(said, ABSENCES):
                     absent.append(said)
@@ -161,6 +165,15 @@ class Quorum:
                 raise self.away(f"only {len(votes.most)} gave the same answer in time")
             time.sleep(_PAUSE_SECONDS if in_order else 0)
             in_order = True
+
+    def _while_alive(self, poll: Poll[T]) -> Iterator[tuple[ReplicaLine, T | FednodeError]]:
+        """A long silence is a slow answer, unless more than f do not answer a health check."""
+        poll.patience = _SILENCE_SECONDS
+        yield from poll
+        while poll.left and poll.patience == _SILENCE_SECONDS:
+            checks = poll_each(self.lines, lambda line: line.connection.ailment(_HEALTH_SECONDS))
+            silent = [(line, said) for line, said in checks if isinstance(said, NoAnswer)]
+            yield from silent if len(silent) > self.liars else poll
 
     def learn_roster(self) -> bool:
         """Whether it has changed. Replicas that seem away may have been replaced."""
