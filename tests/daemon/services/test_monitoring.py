@@ -92,7 +92,7 @@ def test_the_alerts_and_the_docs_name_what_is_exported(site):
         for name in exported
         if name.startswith("fednode_") and not name.endswith("_created")
     }
-    page = (ROOT / "docs/reference/metrics.md").read_text()
+    page = (ROOT / "docs/reference/metrics.md").read_text().partition("## On a replica")[0]
     assert set(re.findall(r"`(fednode_\w+)", page)) == families
 
 
