@@ -17,6 +17,7 @@ EXPORT = "Export"
 _WRITER_THREADS = MOST_WAITING + 64
 _STUCK_SECONDS = 10.0
 _LOOKUPS = ("Get", "Query", "ListRuns", "Expand", "ReadState", "ReadStanding", "CountWaiting")
+_LOOKUP_TURNS, _RELAYED_TURNS = 2, 32
 # The methods of each lane of readers, how many are served at once, and how many of those compute.
 # An auditor's fetch may wait for an anchor, and a status for other peers, so each has its own.
 _READERS = (
@@ -32,7 +33,7 @@ _READERS = (
             "ReadManifest",
         ),
         32,
-        2,
+        _LOOKUP_TURNS,
     ),
     (("Disclose", "Review", "ExportFork", "ListRevived"), 8, 1),
     (("Fetch",), 8, 1),
@@ -40,7 +41,6 @@ _READERS = (
 )
 # The methods that wait for the log to grow.
 _WAITERS = ("Wait", "Watch")
-_LOOKUP_TURNS = 2
 _EXPORT_SEATS = 8
 _CALLS_A_SEAT = 8
 _READER_PATIENCE_SECONDS = 10.0
@@ -153,7 +153,8 @@ class _WaiterLane(Lane):
 
 
 class Lanes:
-    def __init__(self, most_calls: int, most_request_bytes: int) -> None:
+    def __init__(self, most_calls: int, most_request_bytes: int, *, relays: bool = False) -> None:
+        """A port that `relays` its lookups only waits for them, so more have a turn at once."""
         self._answers = answers = Room(
             _ANSWER_BYTES, "{held:,} bytes of answers are still unread", _READER_PATIENCE_SECONDS
         )
@@ -163,8 +164,10 @@ class Lanes:
         self.all = [self._writers]
         self._by_method: dict[str, Lane] = {}
         requests = RequestMemory(min(most_request_bytes, _READER_REQUEST_BYTES))
+        lookups = _RELAYED_TURNS if relays else _LOOKUP_TURNS
         for methods, seats, turns in _READERS:
-            self.all.append(_ReaderLane(seats, turns, most_calls, requests, answers))
+            at_once = lookups if _LOOKUPS[0] in methods else turns
+            self.all.append(_ReaderLane(seats, at_once, most_calls, requests, answers))
             self._by_method |= dict.fromkeys(methods, self.all[-1])
         self.all.append(_WaiterLane(MOST_LOG_WAITERS, MOST_LOG_WAITERS, requests, answers))
         self._by_method |= dict.fromkeys(_WAITERS, self.all[-1])
@@ -173,7 +176,7 @@ class Lanes:
         self.all.append(_ReaderLane(_EXPORT_SEATS, 1, most_calls, exports, Room(_ANSWER_BYTES, "")))
         self._by_method[EXPORT] = self.all[-1]
         # What a write looks up is never sent as an answer, so it waits for no reader's client.
-        self._lookups = _ReaderLane(1, _LOOKUP_TURNS, most_calls, requests, Room(1, ""))
+        self._lookups = _ReaderLane(1, lookups, most_calls, requests, Room(1, ""))
         self.all.append(self._lookups)
         self.draining = threading.Event()
         self._closed = threading.Event()

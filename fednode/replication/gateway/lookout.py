@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 
-from fednode.errors import FednodeError
+from fednode.errors import Closed, FednodeError
 from fednode.replication.gateway.directory import GatewayDirectory
 from fednode.replication.gateway.relay import Relay
 from fednode.v1 import api_pb2 as api
@@ -54,7 +54,7 @@ class Lookout:
         try:
             self._size = self._relay.own.call(api.WaitRequest(), api.WaitResponse).size
         except FednodeError as error:
-            if self.health != error.code:
+            if self.health != error.code and not isinstance(error, Closed):
                 _log.warning("the gateway's own token gets no answer: %s", error)
             self.health = error.code
         else:

@@ -36,7 +36,7 @@ def serve(directory: GatewayDirectory, announce: Callable[[str], None]) -> None:
     """Runs until SIGTERM or SIGINT, then finishes the requests that it has begun."""
     tune_process()
     config = directory.config
-    lanes = Lanes(config.overload.calls, config.overload.request_bytes)
+    lanes = Lanes(config.overload.calls, config.overload.request_bytes, relays=True)
     with closing(lanes), closing(Relay(directory.token(), lanes.check_not_draining)) as relay:
         gateway = _Gateway(directory, relay, lanes)
         with sockets.listen(Address.parse(config.web.listen)) as listener:

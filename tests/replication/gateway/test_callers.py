@@ -2,12 +2,15 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from fednode.errors import Overloaded, ReplicasAway, Unauthenticated
 from fednode.replication.gateway import callers
 from fednode.replication.packets import new_secret
+from fednode.rpc.lanes import Lanes
+from fednode.rpc.load import ServedCall
 from fednode.v1.replica_pb2 import IdentifiedCaller
 from tests.support.peers import BANK, eventually
 
@@ -83,3 +86,16 @@ def test_strangers_are_bounded_and_crowd_out_no_known_caller(monkeypatch):
         finally:
             asked.strangers_may_go.set()
     assert {type(one.exception()) for one in waiting} == {Unauthenticated}
+
+
+@pytest.mark.parametrize("home", ["Commit", "Query"])
+def test_lookups_that_wait_for_replicas_do_not_wait_for_each_other(home):
+    lanes, together = Lanes(64, 2**20, relays=True), threading.Barrier(16, timeout=20)
+
+    def look_up(_):
+        call = ServedCall(SimpleNamespace(is_active=lambda: True))
+        with lanes.within(lanes.of(home), "Get").computing(call, is_first=True):
+            return together.wait()
+
+    with ThreadPoolExecutor(16) as pool:
+        assert sorted(pool.map(look_up, range(16))) == [*range(16)]
