@@ -17,7 +17,7 @@ from fednode.peer.config import Config, OverloadConfig, WebConfig
 from fednode.peer.directory import GITIGNORE, KEYS, PeerDirectory, advertised
 from fednode.peer.https.web_access import WebAccess, web_access
 from fednode.peer.keys import Seal, given_seal
-from fednode.rpc.credentials import AccessToken, ReplicaAddress, read_credential
+from fednode.rpc.credentials import AccessToken, read_credential
 from fednode.toml_files import read_toml
 from fednode.trust.addresses import Address
 
@@ -92,12 +92,6 @@ class GatewayDirectory(PeerDirectory):
 
     def token(self) -> AccessToken:
         return _token_of_replicas(self.path / OWN_TOKEN)
-
-    def keep_replicas(self, version: int, replicas: tuple[ReplicaAddress, ...]) -> None:
-        """For the next start, by when those that its token first listed may all be gone."""
-        if version > (token := self.token()).manifest_version:
-            newer = msgspec.structs.replace(token, replicas=replicas, manifest_version=version)
-            write_file(self.path / OWN_TOKEN, newer.to_bytes(), private=True)
 
     def seal(self) -> Seal | None:
         """Its one key is always its first."""

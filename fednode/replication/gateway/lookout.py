@@ -7,7 +7,8 @@ import threading
 import time
 
 from fednode.errors import Closed, FednodeError
-from fednode.replication.gateway.directory import GatewayDirectory
+from fednode.replication.client.refreshing import refresh_token
+from fednode.replication.gateway.directory import OWN_TOKEN, GatewayDirectory
 from fednode.replication.gateway.relay import Relay
 from fednode.v1 import api_pb2 as api
 
@@ -20,8 +21,8 @@ _log = logging.getLogger(__name__)
 
 class Lookout:
     def __init__(self, relay: Relay, directory: GatewayDirectory) -> None:
-        self._relay, self._directory = relay, directory
-        self._kept_version = 0
+        self._relay, self._token = relay, directory.path / OWN_TOKEN
+        self._kept_version = directory.token().manifest_version
         self._asking = threading.Lock()
         self._size, self._asked = 0, float("-inf")
         # Or the code of the error with which the last question failed.
@@ -36,7 +37,7 @@ class Lookout:
         if version > self._kept_version:
             self._kept_version = version
             try:
-                self._directory.keep_replicas(version, tuple(one.listed for one in quorum.lines))
+                refresh_token(self._token)
             except FednodeError as error:
                 _log.warning("run `fednode token refresh` on the gateway's token: %s", error)
 
