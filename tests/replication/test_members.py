@@ -16,10 +16,13 @@ from fednode.peer.directory import FEDERATION
 from fednode.peer.directory_lock import COMMAND
 from fednode.peer.open import OpenPeer
 from fednode.proof.forks import fork_proof
+from fednode.replication.execution.own_packets import CENSUS
 from fednode.replication.local import ReplicatedFederation
+from fednode.replication.packets import SignedPacket
 from fednode.tlog.note import Note
 from fednode.trust.federation import Federation
 from fednode.v1 import peer_pb2 as rpc
+from fednode.v1 import replica_pb2 as packets
 from tests.support.lying_replica import FAR_FUTURE, LyingReplica
 from tests.support.peers import BANK, VENDOR, cli, eventually
 from tests.support.replicas import need_engine, wire
@@ -159,6 +162,17 @@ def test_one_replica_cannot_get_ahead_of_the_anchors(bank, vendor, liar):
     assert liar.federation.check_head(last.cosigned).size == size
     assert witnessed(bank).size == size + 2
     assert_at_peace(bank, vendor)
+
+
+def test_one_replica_cannot_have_a_census_taken(bank, liar):
+    size = witnessed(bank).size
+    bank.commit(wire("steady"))
+    wanted = packets.CensusWanted(covers=size + 1).SerializeToString()
+    packet = SignedPacket.sign(packets.Packet(method=CENSUS, request=wanted), BANK, liar.log_key)
+    for sibling in liar.entry.servers[:3]:
+        liar.call(sibling, packets.OfferRequest(packet=packet.raw), packets.OfferResponse)
+    bank.commit(wire("steady"))
+    assert witnessed(bank).size == size + 3
 
 
 def test_one_replica_spends_only_its_own_allowance(bank, liar):

@@ -44,6 +44,21 @@ keys = app.group("key", "Rotate, encrypt and decrypt private keys.")
 anchors = app.group("anchor", "Create, publish and verify signed checkpoints of the log.")
 
 ManifestFile = Annotated[Path, typer.Argument(metavar="FILE", help="The manifest file.")]
+Heads = Annotated[
+    list[Path] | None,
+    typer.Option(
+        metavar="ANCHOR",
+        help="The last anchor for which a replaced key or witness counts. Default: the "
+        "newest witnessed one that the peer in -C can find. Repeatable.",
+    ),
+]
+Unanchored = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="PREFIX",
+        help="Instead of --head, for a partition that has never made an anchor. Repeatable.",
+    ),
+]
 _PINNED = (
     "Tokens and grants pin the old certificate, so they stop working then. Make new ones, or "
     "put the new `certificate` from identity.json in each file."
@@ -83,21 +98,8 @@ def create(
             "Repeatable.",
         ),
     ] = None,
-    head: Annotated[
-        list[Path] | None,
-        typer.Option(
-            metavar="ANCHOR",
-            help="The last anchor for which a replaced key or witness counts. Default: the "
-            "newest witnessed one that the peer in -C can find. Repeatable.",
-        ),
-    ] = None,
-    unanchored: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="PREFIX",
-            help="Instead of --head, for a partition that has never made an anchor. Repeatable.",
-        ),
-    ] = None,
+    head: Heads = None,
+    unanchored: Unanchored = None,
     outside_witness: Annotated[
         list[str] | None,
         typer.Option(

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fednode.cli.commands.federate import show_manifest
+from fednode.cli.commands.federate import Heads, Unanchored, show_manifest
 from fednode.cli.help import HelpSection
 from fednode.cli.options import HERE, Directory, Json, Out
 from fednode.cli.output import answer, warn_if_git_would_add
@@ -115,21 +115,8 @@ def replace(
         Path, typer.Argument(metavar="REPLICA.json", help="From `fednode replicas new`.")
     ],
     out: Out,
-    head: Annotated[
-        list[Path] | None,
-        typer.Option(
-            metavar="ANCHOR",
-            help="The last anchor of a partition that this one witnesses. Default: the newest "
-            "witnessed one that the replicas can find. Repeatable.",
-        ),
-    ] = None,
-    unanchored: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="PREFIX",
-            help="Instead of --head, for a partition that has never made an anchor. Repeatable.",
-        ),
-    ] = None,
+    head: Heads = None,
+    unanchored: Unanchored = None,
     directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
