@@ -10,7 +10,7 @@ from fednode.peer.storage import snapshot
 from fednode.replication.execution.store import HEIGHT
 from fednode.replication.rebuilding.state import shared_rows
 
-PATIENCE = 120
+PATIENCE = 45
 
 
 def height_of(folder):
@@ -23,9 +23,8 @@ def state_of(folder):
         return list(shared_rows(tables))
 
 
-def agreed_state(replicas):
-    """Waits until all that run have the same. Failing that, it names the rows that differ."""
-    folders = [replicas.home / name for name in replicas.processes]
+def agreed_state(folders):
+    """Waits until all have the same. Failing that, it names the rows that differ."""
     deadline, differing = time.monotonic() + PATIENCE, None
     while time.monotonic() < deadline:
         heights = set(map(height_of, folders))

@@ -1,0 +1,210 @@
+"""Served replicas that fall behind, lose their disks or diverge. The tests share one history."""
+
+import shutil
+import sqlite3
+import sys
+import threading
+from contextlib import closing
+
+import pytest
+from pydantic import SecretStr
+
+import fednode
+from fednode.replication.execution.blocks import SHARED_SECRET
+from fednode.replication.local import ReplicatedFederation
+from fednode.replication.rebuilding.state import AS_STORED, RESHAPED
+from fednode.v1 import api_pb2 as api
+from tests.support.audited import files_holding
+from tests.support.peers import BANK, VENDOR, eventually
+from tests.support.replica_states import PATIENCE, agreed_state, lose, problems_in
+from tests.support.replicas import need_engine, wire
+
+LIAR, SECOND, THIRD, FOURTH = (f"{BANK}:replica-{number}" for number in range(1, 5))
+# It attests the true snapshot, and sends another. It is the first that the others ask.
+SERVE_FALSELY = """
+import runpy
+from fednode.replication.rebuilding.snapshots import Snapshots
+true = Snapshots.chunk_at
+Snapshots.chunk_at = lambda *asked: true(*asked).replace(b"owner", b"agent")
+runpy.run_module("fednode", run_name="__main__")
+"""
+POLICY = """\
+[[total]]
+name = "paid"
+when = 'node.name == "wire"'
+add = 'fields.amount'
+per = "actor"
+window = "day"
+
+[[total]]
+name = "calls"
+per = "run"
+window = "minute"
+
+[[rule]]
+name = "large-wires-need-a-person"
+when = 'node.name == "wire"'
+require = 'fields.amount <= 1000 || approved'
+approval_expires = "1s"
+"""
+ACCOUNT, NAME = "DE89370400440532013000", "Augusta Ada King-Noel"
+
+
+class WithLiar(ReplicatedFederation):
+    def command(self, name):
+        usual = super().command(name)
+        return [sys.executable, "-c", SERVE_FALSELY, *usual[3:]] if name == LIAR else usual
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    need_engine()
+    with WithLiar(tmp_path_factory.mktemp("rebuilds"), [BANK, VENDOR], {BANK: 4}) as servers:
+        servers.start()
+        yield servers
+
+
+@pytest.fixture(scope="module")
+def bank(servers):
+    with fednode.connect(servers[BANK], retry_for=PATIENCE) as bank:
+        yield bank
+
+
+def settled(servers):
+    folders = [servers[name] for name in servers.replicas[BANK] if name in servers.processes]
+    state = agreed_state(folders)
+    assert [problem for folder in folders for problem in problems_in(folder)] == []
+    return state
+
+
+def said(servers, name, words):
+    return servers.log(name).read_text().count(words)
+
+
+def chat(bank, turns):
+    history = [{"role": "system", "content": "Be brief. " * 300}]
+    for turn in range(turns.stop):
+        history.append({"role": "user", "content": f"{NAME} asks, for time {turn}"})
+        if turn in turns:
+            bank.commit(fednode.Proposal("tool", f"{BANK}/chat", "say", fields={"said": history}))
+
+
+def work(bank, folder, number):
+    run = bank.run(f"{BANK}/work/{number}", actor="agent")
+    run.call("tool", "read", lambda: {"name": NAME}, labels=["pii", "untrusted", "eu"])
+    login = {"user": "ada", "pin": SecretStr("0000"), "more": [{"key": SecretStr("k")}]}
+    run.commit("tool", "unlock", {"login": login})
+    run.commit("tool", "wire", {"amount": 7, "account": ACCOUNT})
+    run.mutate(f"limit-{number}", number)
+    with pytest.raises(fednode.Refused) as raised:
+        run.commit("tool", "wire", {"amount": 5000})
+    bank.approve(raised.value.refusal, actor="boss")
+    bank.commit_many(
+        fednode.Proposal("tool", f"{BANK}/jobs/{number}/{job}", "job", queued=True)
+        for job in range(40)
+    )
+    with bank.claim_next(f"{BANK}/jobs") as claim:
+        claim.label("scraped", "unread")
+    # It has no outcome, so only `meta` has its labels.
+    unfinished = run.commit("tool", "browse")
+    labelled = api.LabelResultRequest(step=unfinished.ref, labels=["web", "untrusted"])
+    bank.endpoint.call(labelled, api.LabelResultResponse)
+    bank.revoke_token(bank.create_token("agent", "agent", out=folder / f"{number}.token"))
+    bank.create_grant(run.lineage, out=folder / f"{number}.grant")
+
+
+def test_replicas_have_one_state_though_one_was_down_and_caught_up(servers, bank, tmp_path):
+    bank.set_policy(POLICY)
+    chat(bank, range(3))
+    work(bank, tmp_path, 1)
+    with fednode.connect(servers[VENDOR]) as vendor:
+        order = vendor.run(f"{VENDOR}/run").delegate("help", to=BANK, fields={"name": NAME, "n": 1})
+    with bank.accept(order.ref) as job:
+        job.reply(done=True)
+    settled(servers)
+    servers.stop(SECOND, kill=True)
+    chat(bank, range(3, 5))
+    work(bank, tmp_path, 2)
+    servers.start(SECOND)
+    chat(bank, range(5, 7))
+    eventually(lambda: len(list(bank.waiting())) == 2, PATIENCE, "the approvals' expiry")
+    settled(servers)
+
+    bank.erase(job.lineage, ["name"])
+    bank.erase(f"{BANK}/work/1", ["account", "amount"], with_copies=True)
+    bank.commit(wire("work/3", 9))
+    bank.status(), bank.totals(), bank.count_refusals(), bank.tokens(), list(bank.runs())
+    filled = {table for table, _ in settled(servers)}
+    # Replicas take no spans, and only a reply to the bank's own delegation is filed.
+    assert {*AS_STORED, *RESHAPED} - filled == {"held_spans", "arrivals", "replies"}
+    assert said(servers, SECOND, "snapshot") == 0
+
+
+def test_one_that_was_down_across_an_erasure_is_rebuilt_without_the_value(servers, bank):
+    value = "GB29NWBK60161331926819"
+    node = bank.commit(wire("erased", account=value, history=f"{value} " * 200, kept="yes"))
+    settled(servers)
+    servers.stop(THIRD, kill=True)
+    assert files_holding(servers[THIRD], [value.encode()])
+    bank.erase(node, ["account", "history"])
+    servers.start(THIRD)
+    settled(servers)
+    assert said(servers, THIRD, "is rebuilt") == 1
+    assert said(servers, THIRD, "from replica-1 is of no use: it has another digest") == 1
+    eventually(lambda: not holders(servers, value), PATIENCE)
+
+
+def holders(servers, value):
+    try:
+        return files_holding(servers[BANK], [value.encode()])
+    except FileNotFoundError as error:
+        return [error.filename]
+
+
+def test_a_lost_disk_is_rebuilt_under_load_and_then_makes_a_quorum(servers, bank):
+    acknowledged, done = [], threading.Event()
+
+    def commit():
+        while not done.wait(0.02):
+            acknowledged.append(bank.commit(wire("load")).ref)
+
+    servers.stop(FOURTH, kill=True)
+    lose(servers[FOURTH], "store.sqlite*", "engine", "packets")
+    load = threading.Thread(target=commit)
+    load.start()
+    try:
+        servers.start(FOURTH)
+        eventually(lambda: said(servers, FOURTH, "is rebuilt"), PATIENCE)
+    finally:
+        done.set()
+        load.join()
+    settled(servers)
+    servers.stop(SECOND)
+    chat(bank, range(7, 8))
+    assert acknowledged
+    assert [node.ref for node in bank.query(f"{BANK}/load")] == acknowledged
+    servers.start(SECOND)
+    settled(servers)
+
+
+def test_a_diverged_store_heals(servers, bank):
+    servers.stop(SECOND)
+    with closing(sqlite3.connect(servers[SECOND] / "store.sqlite")) as store, store:
+        store.execute("UPDATE meta SET value = 'other salts' WHERE name = ?", (SHARED_SECRET,))
+    servers.start(SECOND)
+    bank.commit(wire("diverged"))
+    settled(servers)
+    assert said(servers, SECOND, "another log") >= 1
+
+
+def test_one_that_lost_only_its_engine_votes_again_with_no_snapshot(servers, bank):
+    asked = said(servers, THIRD, "snapshot")
+    servers.stop(THIRD)
+    shutil.rmtree(servers[THIRD] / "engine")
+    servers.start(THIRD)
+    bank.commit(wire("engine"))
+    settled(servers)
+    servers.stop(FOURTH)
+    bank.commit(wire("engine"))
+    settled(servers)
+    assert said(servers, THIRD, "snapshot") == asked
