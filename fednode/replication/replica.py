@@ -69,6 +69,7 @@ class OpenReplica:
         keys = _OwnKeys(directory)
         self._engine_key = read_signing_key(directory.path / ENGINE_KEY)
         self.engine: Engine | None = None
+        self.wants_snapshot = False
         self._tending, self._is_stopped = threading.Lock(), False
         with ExitStack() as stack:
             stack.callback(DirectoryLock(directory.path, SERVING).release)
@@ -137,7 +138,7 @@ class OpenReplica:
             size=log.size,
             root=log.root(),
             decided=self.chain.state.height,
-            is_rebuilding=not self.executor.has_state,
+            is_rebuilding=self.wants_snapshot or not self.executor.has_state,
             software=self.software,
         )
 

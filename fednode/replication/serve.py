@@ -148,7 +148,7 @@ def _listening(replica: OpenReplica) -> Iterator[None]:
 
 
 def _ailment(replica: OpenReplica) -> str:
-    if not replica.executor.has_state or replica.engine is None:
+    if replica.wants_snapshot or not replica.executor.has_state or replica.engine is None:
         return "it is being rebuilt"
     return replica.coordinator.signer.frozen or replica.executor.problem or replica.engine.problem
 

@@ -55,13 +55,19 @@ def install(replica: OpenReplica, fetched: Fetched) -> None:
         if replica.executor.has_state and replica.executor.height >= fetched.height:
             return
         replica.store.in_block(0, lambda work: replace_state(work.transaction, file))
+    # Or the engine would give once more every block that it has fetched since its first.
+    if covered := [one for one in replica.chain.decided if one.height <= fetched.height]:
+        replica.chain.start_from(covered[-1].state)
     _log.warning("%s is rebuilt, as of block %s", replica.name, f"{fetched.height:,}")
 
 
 def _fetch_if_needed(replica: OpenReplica, download: Download) -> Fetched | None:
     if replica.executor.has_state and (reason := why_diverged(replica)):
         replica.executor.disown_state()
-    elif not (reason := why_behind(replica)):
+    else:
+        reason = why_behind(replica)
+    replica.wants_snapshot = bool(reason)
+    if not reason:
         return None
     _log.warning("%s asks the others for a snapshot: %s", replica.name, reason)
     with ExitStack() as on_failure:
