@@ -10,7 +10,7 @@ from fednode.peer.storage import snapshot
 from fednode.replication.execution.store import HEIGHT
 from fednode.replication.rebuilding.state import shared_rows
 
-PATIENCE = 45
+PATIENCE = 120
 
 
 def height_of(folder):

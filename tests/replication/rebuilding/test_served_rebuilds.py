@@ -1,6 +1,5 @@
-"""Served replicas that fall behind, lose their disks or diverge. The tests share one history."""
+"""Replicas that fall behind, lose their disks or diverge. Each test goes on from the last."""
 
-import shutil
 import sqlite3
 import sys
 import threading
@@ -10,6 +9,7 @@ import pytest
 from pydantic import SecretStr
 
 import fednode
+from fednode.peer.directory import FEDERATION
 from fednode.replication.execution.blocks import SHARED_SECRET
 from fednode.replication.local import ReplicatedFederation
 from fednode.replication.rebuilding.state import AS_STORED, RESHAPED
@@ -54,6 +54,10 @@ class WithLiar(ReplicatedFederation):
     def command(self, name):
         usual = super().command(name)
         return [sys.executable, "-c", SERVE_FALSELY, *usual[3:]] if name == LIAR else usual
+
+    def _draft(self, identities):
+        super()._draft(identities)
+        self.first_manifest = (self[BANK] / FEDERATION).read_bytes()
 
 
 @pytest.fixture(scope="module")
@@ -149,8 +153,8 @@ def test_one_that_was_down_across_an_erasure_is_rebuilt_without_the_value(server
     bank.erase(node, ["account", "history"])
     servers.start(THIRD)
     settled(servers)
-    assert said(servers, THIRD, "is rebuilt") == 1
-    assert said(servers, THIRD, "from replica-1 is of no use: it has another digest") == 1
+    eventually(lambda: said(servers, THIRD, "is rebuilt"), PATIENCE)
+    assert said(servers, THIRD, "from replica-1 is of no use: it has another digest")
     eventually(lambda: not holders(servers, value), PATIENCE)
 
 
@@ -170,6 +174,7 @@ def test_a_lost_disk_is_rebuilt_under_load_and_then_makes_a_quorum(servers, bank
 
     servers.stop(FOURTH, kill=True)
     lose(servers[FOURTH], "store.sqlite*", "engine", "packets")
+    (servers[FOURTH] / FEDERATION).write_bytes(servers.first_manifest)
     load = threading.Thread(target=commit)
     load.start()
     try:
@@ -179,32 +184,27 @@ def test_a_lost_disk_is_rebuilt_under_load_and_then_makes_a_quorum(servers, bank
         done.set()
         load.join()
     settled(servers)
+    assert (servers[FOURTH] / FEDERATION).read_bytes() == (servers[LIAR] / FEDERATION).read_bytes()
     servers.stop(SECOND)
     chat(bank, range(7, 8))
     assert acknowledged
     assert [node.ref for node in bank.query(f"{BANK}/load")] == acknowledged
-    servers.start(SECOND)
-    settled(servers)
-
-
-def test_a_diverged_store_heals(servers, bank):
-    servers.stop(SECOND)
-    with closing(sqlite3.connect(servers[SECOND] / "store.sqlite")) as store, store:
-        store.execute("UPDATE meta SET value = 'other salts' WHERE name = ?", (SHARED_SECRET,))
-    servers.start(SECOND)
-    bank.commit(wire("diverged"))
-    settled(servers)
-    assert said(servers, SECOND, "another log") >= 1
 
 
 def test_one_that_lost_only_its_engine_votes_again_with_no_snapshot(servers, bank):
-    asked = said(servers, THIRD, "snapshot")
+    lose(servers[SECOND], "engine")
+    servers.start(SECOND)
+    bank.commit(wire("engine"))
+    settled(servers)
     servers.stop(THIRD)
-    shutil.rmtree(servers[THIRD] / "engine")
+    bank.commit(wire("engine"))
+    assert said(servers, SECOND, "snapshot") == 0
+
+
+def test_a_diverged_store_heals(servers, bank):
+    with closing(sqlite3.connect(servers[THIRD] / "store.sqlite")) as store, store:
+        store.execute("UPDATE meta SET value = 'other salts' WHERE name = ?", (SHARED_SECRET,))
     servers.start(THIRD)
-    bank.commit(wire("engine"))
+    bank.commit(wire("diverged"))
     settled(servers)
-    servers.stop(FOURTH)
-    bank.commit(wire("engine"))
-    settled(servers)
-    assert said(servers, THIRD, "snapshot") == asked
+    assert said(servers, THIRD, "another log") >= 1

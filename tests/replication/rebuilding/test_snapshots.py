@@ -4,6 +4,7 @@ import hashlib
 import io
 import shutil
 import time
+from contextlib import closing
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from fednode.errors import CutOff, Damaged, NewerFormat, NotFound, StorageFailure
 from fednode.graph.fields.values import encode_fields
 from fednode.graph.times import SECOND
+from fednode.peer.directory import ADMIN_KEY, PeerDirectory, init_directory, read_signing_key
 from fednode.replication.ordering.chain import ChainState
 from fednode.replication.packets import SignedPacket
 from fednode.replication.rebuilding import state
@@ -20,11 +22,12 @@ from fednode.replication.rebuilding.snapshots import SNAPSHOT
 from fednode.store import schema
 from fednode.store.tables.foreign import ForeignNode, LaterAnchor
 from fednode.store.tables.log import WatchedHeads
+from fednode.trust.drafting import draft_version
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import replica_pb2 as wire
 from tests.support.audited import files_holding
-from tests.support.peers import BANK, eventually
-from tests.support.replica_states import problems_in, state_of
+from tests.support.peers import BANK, VENDOR, eventually
+from tests.support.replica_states import lose, problems_in, state_of
 
 RUN, VALUE = f"{BANK}/run", "GB29NWBK60161331926819"
 HISTORY = "".join(f"line {number}\n" for number in range(4000))
@@ -212,6 +215,24 @@ def test_a_store_older_than_its_engine_is_given_every_block_again(unserved):
         replica.close()
         replica = unserved.open(0)
         assert replica.chain.state.height == resumed
+
+
+def test_a_manifest_newer_than_the_snapshots_is_kept_and_not_yet_in_force(unserved, tmp_path):
+    source, folder = unserved.open(0), unserved.folders[1]
+    unserved.carry_out([source], unserved.packet(step(n=1)))
+    vendor = init_directory(tmp_path / "vendor", VENDOR)
+    draft = draft_version(source.directory.federation(), [vendor.identity()])
+    for holder in (folder.parent, vendor.path):
+        draft = draft.signed(read_signing_key(holder / ADMIN_KEY))
+    lose(folder, "store.sqlite*")
+    PeerDirectory.load(folder).install(draft.finished())
+    with closing(unserved.open(1)) as new:
+        assert new.coordinator.partition.federation.version == 2
+        assert why_behind(new) == "its store does not have the partition's state"
+        install(new, fetched_from(source))
+    rebuilt = unserved.open(1)
+    assert rebuilt.coordinator.partition.federation.version == 1
+    assert rebuilt.directory.federation().version == 2
 
 
 def test_a_full_disk_is_never_a_packets_answer(unserved):
