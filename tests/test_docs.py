@@ -18,6 +18,7 @@ import fednode
 from fednode import errors
 from fednode.structure.contract import parse_contract
 from tests.support.command_tree import PROGRAM, unknown_in, walk
+from tests.support.replicas import need_engine
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"([^\n]*(?:\n[^\n`]+)*)\n\n```(\w+)\n(.*?)```", re.DOTALL)
@@ -80,6 +81,21 @@ def test_the_guide_and_the_pages_that_carry_on_from_it(tmp_path):
         assert report.verdict == "verified"
     with fednode.open(tmp_path / "bank") as bank:
         assert bank.get((tmp_path / "wire.ref").read_text().strip()).fields == {}
+
+
+def test_replicas_are_set_up_and_one_is_replaced(tmp_path):
+    need_engine()
+    pages = [
+        page("how-to/operate/replicas"),
+        # Or the draft may find no anchor of the partition that the replicas witness.
+        commands("fednode anchor create --out vendor.anchor -C vendor"),
+        page("how-to/operate/replicas-runbook"),
+    ]
+    follow("\n".join(pages), tmp_path)
+    listed = json.loads((tmp_path / "agent.token").read_text())["replicas"]
+    assert [one["name"] for one in listed] == [f"replica-{number}" for number in (1, 3, 4, 5)]
+    report = fednode.verify(tmp_path / "run.fedproof", trust=tmp_path / "next.txt")
+    assert report.verdict == "verified"
 
 
 def test_the_auditors_pages_need_only_a_bundle_and_a_manifest(tmp_path):
