@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 from fednode.cli.console_link import console_link
@@ -20,6 +21,7 @@ from fednode.file_writing import write_file
 from fednode.files import CONFIG, read_bytes
 from fednode.graph.kinds import REFUSAL, TOOL
 from fednode.graph.node import Node, Refused
+from fednode.peer.config import ReplicaConfig
 from fednode.proof.trusted_core.findings import INVALID, VERIFIED
 from fednode.proof.verification_report import Report
 from fednode.proof.verifier import verify
@@ -28,6 +30,7 @@ from fednode.sdk.peer import Peer, connect
 from fednode.sdk.run.run import Run
 
 BANK, VENDOR, NOTARY = "bank.example", "vendor.example", "notary.example"
+MEMBERS = BANK, VENDOR, NOTARY
 RUN = f"{BANK}/payments/run-42"
 
 POLICY = """\
@@ -39,19 +42,25 @@ reason = "A wire above 1,000 that rests on the vendor's output needs an approval
 """
 
 Narrate = Callable[[str], None]
+Mishap = Callable[[], None] | None
+
+# Replicas take a moment to find each other.
+_connect = partial(connect, retry_for=60)
 
 
-def tell(out: Path, narrate: Narrate) -> dict[str, str]:
+def tell(out: Path, narrate: Narrate, replicas: int | None = None) -> dict[str, str]:
+    """With `replicas`, the bank runs on so many, and loses one just before it pays."""
     if (out / CONFIG).exists():
         raise BadFile(f"{out} is a peer's directory", remedy="Give the demo another one.")
     out.mkdir(parents=True, exist_ok=True)
     manifest, bundle = out / "federation.txt", out / "decision.fedproof"
     account = _new_account()
     with tempfile.TemporaryDirectory(prefix="fednode-demo-") as scratch:
-        with _started(Path(scratch), narrate) as peers:
+        with _started(Path(scratch), narrate, replicas) as peers:
             write_file(manifest, read_bytes(peers.manifest))
-            with connect(peers[BANK]) as bank, connect(peers[VENDOR]) as vendor:
-                wire = _pay(bank, vendor, account, Path(scratch), narrate)
+            with _connect(peers[BANK]) as bank, _connect(peers[VENDOR]) as vendor:
+                midway = partial(_kill_a_replica, peers, narrate) if replicas else None
+                wire = _pay(bank, vendor, account, Path(scratch), narrate, midway)
                 grants = _anchor_and_grant(bank, vendor, Path(scratch), narrate)
             fetched = fetch(RUN, grants=grants, trust=manifest, out=bundle)
             owners = sorted({node.partition for node in fetched.report.nodes})
@@ -103,18 +112,40 @@ def _new_account() -> str:
 
 
 @contextmanager
-def _started(scratch: Path, narrate: Narrate) -> Iterator[LocalFederation]:
-    with LocalFederation(scratch, [BANK, VENDOR, NOTARY]) as peers:
+def _started(
+    scratch: Path, narrate: Narrate, replicas: int | None = None
+) -> Iterator[LocalFederation]:
+    with _federation(scratch, replicas) as peers:
         peers.start(anchor_every=1)
-        narrate("1. Three peers start, with new keys and one signed manifest.")
-        for prefix, process in peers.processes.items():
-            narrate(f"     {prefix:<15} process {process.pid}")
+        who = f"Two peers and the bank's {replicas} replicas" if replicas else "Three peers"
+        narrate(f"1. {who} start, with new keys and one signed manifest.")
+        width = max(map(len, peers.processes))
+        for name, process in peers.processes.items():
+            narrate(f"     {name:<{width}}  process {process.pid}")
         yield peers
+
+
+def _federation(scratch: Path, replicas: int | None) -> LocalFederation:
+    if replicas is None:
+        return LocalFederation(scratch, MEMBERS)
+    from fednode.replication.local import ReplicatedFederation
+    from fednode.replication.ordering.engine import find_program
+
+    # Or each replica would say in its own log that there is none.
+    find_program(ReplicaConfig().program, Path())
+    return ReplicatedFederation(scratch, MEMBERS, {BANK: replicas})
+
+
+def _kill_a_replica(peers: LocalFederation, narrate: Narrate) -> None:
+    name, *others = (one for one in peers.processes if one.startswith(BANK))
+    process = peers.processes[name]
+    peers.stop(name, kill=True)
+    narrate(f"     {name}, process {process.pid}, is killed. The other {len(others)} carry on.")
 
 
 @contextmanager
 def _until_refused(
-    bank: Peer, vendor: Peer, account: str, narrate: Narrate
+    bank: Peer, vendor: Peer, account: str, narrate: Narrate, midway: Mishap = None
 ) -> Iterator[tuple[Run, Node]]:
     bank.set_policy(POLICY)
     with bank.run(RUN, actor="treasury-agent") as run:
@@ -124,6 +155,8 @@ def _until_refused(
         narrate(f"2. The bank's agent plans, and delegates a check: {_short(order.ref)}")
         result = run.receive(_screen(vendor, order.ref))
         narrate(f"3. The vendor's agent works and answers. The bank proves it: {result.fields}")
+        if midway:
+            midway()
         narrate("4. The bank's policy judges the wires that rest on that answer.")
         _require(_wire(run, 900, account, narrate).kind == TOOL, "a small wire was refused")
         refusal = _wire(run, 25_000, account, narrate)
@@ -132,10 +165,12 @@ def _until_refused(
         yield run, refusal
 
 
-def _pay(bank: Peer, vendor: Peer, account: str, scratch: Path, narrate: Narrate) -> str:
-    with _until_refused(bank, vendor, account, narrate) as (run, refusal):
+def _pay(
+    bank: Peer, vendor: Peer, account: str, scratch: Path, narrate: Narrate, midway: Mishap
+) -> str:
+    with _until_refused(bank, vendor, account, narrate, midway) as (run, refusal):
         bank.create_token("approver", "treasurer", out=scratch / "treasurer.token")
-        with connect(scratch / "treasurer.token") as treasurer:
+        with _connect(scratch / "treasurer.token") as treasurer:
             approval = treasurer.approve(refusal)
         narrate(f"             the treasurer approves one retry: {_short(approval.ref)}")
         wire = _wire(run, 25_000, account, narrate)

@@ -45,6 +45,12 @@ def demo(
             "--console", help="Instead, leave a wire waiting for you to approve in the web console."
         ),
     ] = False,
+    replicas: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="Run the bank on 4, 7 or more replicas, and kill one on the way."
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Run a complete example: a payment is refused, approved and audited.
@@ -56,6 +62,8 @@ def demo(
     from fednode.peer.config import Config
     from fednode.peer.config_variables import settings_of
 
+    if in_console and replicas is not None:
+        raise InvalidInput("--console does not go with --replicas", remedy="Give one of them.")
     # These are meant for a real peer, and could lead the demo to its store.
     for setting in settings_of(Config):
         os.environ.pop(setting.variable, None)
@@ -69,7 +77,7 @@ def demo(
     if in_console:
         wait_in_console(narrate, lambda url: answer(as_json, {"url": url}, f"     {url}"))
         return
-    result = tell(directory, narrate)
+    result = tell(directory, narrate, replicas)
     if as_json:
         emit(result)
 
