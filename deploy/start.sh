@@ -1,6 +1,7 @@
 #!/bin/sh
 # Makes a peer's directory if there is none, and serves it. Arguments go to `fednode serve`.
 # docs/how-to/operate/containers.md lists the variables. It may be killed at any point, and run again.
+# With the argument `gateway`, it serves the gateway in FEDNODE_DIR instead.
 set -eu
 umask 077
 
@@ -125,6 +126,7 @@ if [ -n "${CREDENTIALS_DIRECTORY:-}" ] && [ -e "$CREDENTIALS_DIRECTORY/passphras
   [ -z "${FEDNODE_PASSPHRASE_FILE+set}${FEDNODE_PASSPHRASE+set}" ]; then
   export FEDNODE_PASSPHRASE_FILE="$CREDENTIALS_DIRECTORY/passphrase"
 fi
+[ "${1:-}" != gateway ] || exec fednode gateway serve
 if [ -n "${PEER_PASSWORD_FILE:-}" ]; then
   PGPASSWORD=$(cat "$PEER_PASSWORD_FILE")
   export PGPASSWORD

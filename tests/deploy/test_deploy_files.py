@@ -20,13 +20,14 @@ from fednode.rpc.credentials import OWNER_TOKEN
 from tests.support.peers import BANK, VENDOR, cli, eventually
 from tests.support.ports import free_addresses
 from tests.support.postgres import execute, new_server
+from tests.support.replicas import need_engine
 from tests.support.web_callers import WebCaller
 
 yaml = pytest.importorskip("yaml")
 
 ROOT = Path(__file__).resolve().parents[2]
 DEPLOY = ROOT / "deploy"
-START = DEPLOY / "start.sh"
+START, PREPARE = DEPLOY / "start.sh", DEPLOY / "replicas/prepare.sh"
 ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
 
@@ -69,13 +70,22 @@ def is_ready(process):
     return any(line.startswith("ready") for line in process.stdout)
 
 
-def test_the_script_passes_shellcheck():
-    assert tool("shellcheck", START) == ""
+def services_of(file):
+    return yaml.safe_load(tool("docker-compose", "-f", DEPLOY / file, "config"))["services"]
 
 
-def test_the_unit_is_valid_and_confined(tmp_path):
+def mounted(volume):
+    return volume.split(":")[:2] if type(volume) is str else (volume["source"], volume["target"])
+
+
+def test_the_scripts_pass_shellcheck():
+    assert tool("shellcheck", START, PREPARE) == ""
+
+
+@pytest.mark.parametrize("drop_ins", [[], ["replicas/gateway.conf"]])
+def test_the_unit_is_valid_and_confined(tmp_path, drop_ins):
     unit = tmp_path / "fednode.service"
-    text = (DEPLOY / unit.name).read_text()
+    text = "".join((DEPLOY / name).read_text() for name in (unit.name, *drop_ins))
     unit.write_text(text.replace("/opt/fednode/bin/fednode-start", str(START)))
     # An unknown setting is only a warning.
     assert unit.name not in tool("systemd-analyze", "verify", unit)
@@ -100,6 +110,13 @@ def test_the_image_is_not_root_and_copies_only_what_is_let_through():
     assert rules[0] == "*"
     assert copied == {rule[1:] for rule in rules if rule[0] == "!"}
     assert all((ROOT / name).exists() for name in copied)
+
+
+def test_the_image_of_replicas_has_the_pinned_engine_and_is_not_root():
+    text = (DEPLOY / "replicas/Dockerfile").read_text()
+    (engine,) = re.findall(r"ENGINE := (.*)", (ROOT / "Makefile").read_text())
+    assert f"go install {engine}\n" in text
+    assert re.findall(r"(?m)^USER (.*)", text)[-1] == "10001:10001"
 
 
 def test_the_manifests_fit_the_schema():
@@ -163,20 +180,16 @@ def test_a_seed_gives_every_file_of_a_peer_but_those_of_one_process(tmp_path, da
 
 
 def test_the_parties_of_the_compose_file_federate_and_restart(tmp_path, database, start):
-    services = yaml.safe_load(tool("docker-compose", "-f", DEPLOY / "compose.yaml", "config"))
-    services, addresses = services["services"], free_addresses(9)
+    services, addresses = services_of("compose.yaml"), free_addresses(9)
 
     def variables_of(service):
         """Each volume becomes a folder."""
         variables = {"FEDNODE_DIR": "/var/lib/fednode/peer"} | services[service]["environment"]
         for volume in services[service]["volumes"]:
-            name, target = volume.split(":")[:2] if type(volume) is str else mounted(volume)
+            name, target = mounted(volume)
             (tmp_path / name).mkdir(exist_ok=True)
             variables = {k: v.replace(target, str(tmp_path / name)) for k, v in variables.items()}
         return variables
-
-    def mounted(volume):
-        return volume["source"], volume["target"]
 
     peers, passwords = {}, set()
     for name in ("bank", "vendor", "notary"):
@@ -212,6 +225,48 @@ def test_the_parties_of_the_compose_file_federate_and_restart(tmp_path, database
     cli(*services["bank"]["healthcheck"]["test"][2:], env=ENVIRONMENT | peers["bank"])
     assert list(tmp_path.rglob("*.sqlite")) == []
     assert not any(b"PRIVATE" in file.read_bytes() for file in (tmp_path / "exchange").iterdir())
+
+
+def test_the_replicas_of_the_compose_file_serve_through_their_gateway(tmp_path, start):
+    need_engine()
+    services, (web,) = services_of("replicas/compose.yaml"), free_addresses(1)
+    # Their ports are fixed, so each gets a loopback address of its own.
+    network = "127.{}.{}.".format(*os.urandom(2))
+    places = {"--host=replica-": f"--host={network}", "0.0.0.0:7443": web, "localhost": "127.0.0.1"}
+
+    def container(name):
+        """Its files lie under a folder of its own, in which each volume is a link."""
+        root, words = tmp_path / "containers" / name, services[name].get("command", [])
+        for volume, target in map(mounted, services[name]["volumes"]):
+            (tmp_path / volume).mkdir(exist_ok=True)
+            if not (link := Path(f"{root}{target}")).exists():
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(tmp_path / volume)
+        for old, new in (places | {"/srv": f"{root}/srv"}).items():
+            words = [word.replace(old, new) for word in words]
+        return {"FEDNODE_DIR": f"{root}/var/lib/fednode/peer"}, *words
+
+    def prepare_twice(name):
+        variables, *words = container(name)
+        for _ in range(2):
+            subprocess.run([PREPARE, *words], env=ENVIRONMENT | variables, check=True)
+
+    prepare_twice("lay-out")
+    running = [start(*container(f"replica-{number}")) for number in range(1, 5)]
+    prepare_twice("owner")
+    running.append(start(*container("gateway")))
+    assert all(map(is_ready, running))
+
+    home, token = tmp_path / "home/peer", tmp_path / "token"
+    assert [one.name for one in home.rglob("*.key")] == ["admin.key"]
+    with fednode.connect(home, retry_for=60) as bank:
+        bank.create_token("agent", "a", out=token)
+        node = bank.commit(fednode.Proposal(kind="prompt", lineage=f"{BANK}/run", name="ask"))
+    cli("gateway", "add", token, "-C", tmp_path / "gateway/peer")
+    assert WebCaller(token).ask("GET", f"/v1/nodes/{node.ref}").json["name"] == "ask"
+    for process in running:
+        process.terminate()
+    assert [process.wait() for process in running] == [0] * 5
 
 
 def test_the_pods_standby_takes_over_with_the_joined_manifest(tmp_path, database, start):
