@@ -65,6 +65,14 @@ groups:
         annotations:
           summary: "{{ $labels.partition }} is {{ $labels.state }}."
 
+      - alert: FednodeReplicaOut
+        # With four, one more stops every commit.
+        expr: max by (owner, replica, state) (fednode_replica_state{state!="ok"}) == 1
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.replica }} of {{ $labels.owner }} has the state {{ $labels.state }}."
+
       - alert: FednodeSlowCommits
         expr: histogram_quantile(0.99, rate(fednode_commit_seconds_bucket[5m])) > 1
         for: 10m

@@ -86,13 +86,15 @@ def test_the_alerts_and_the_docs_name_what_is_exported(site):
     exported = names()
     named = set(re.findall(r"fednode_\w+", ALERTS.read_text()))
     assert len(named) > 10
-    assert named <= exported
+    page, _, of_replicas = (
+        (ROOT / "docs/reference/metrics.md").read_text().partition("## On a replica")
+    )
+    assert named <= exported | set(re.findall(r"`(fednode_\w+)", of_replicas))
     families = {
         re.sub(r"_(bucket|count|sum)$", "", name)
         for name in exported
         if name.startswith("fednode_") and not name.endswith("_created")
     }
-    page = (ROOT / "docs/reference/metrics.md").read_text().partition("## On a replica")[0]
     assert set(re.findall(r"`(fednode_\w+)", page)) == families
 
 
