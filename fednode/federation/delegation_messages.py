@@ -39,7 +39,7 @@ def receive(coordinator: Coordinator, text: str, caller: Caller, *, reply_to: bo
             remedy="Pass the ref that `delegate` or `reply` returned to the peer it addresses.",
         )
     if evidence is not None:
-        partition.store.write(lambda transaction: transaction.foreign.keep(evidence))
+        coordinator.exchange.keep([evidence])
     return ref
 
 

@@ -79,6 +79,9 @@ class Exchange:
                 done += len(batch)
         return found
 
+    def keep(self, nodes: Sequence[ForeignNode]) -> None:
+        self._partition.store.write(lambda transaction: [*map(transaction.foreign.keep, nodes)])
+
     def find_reply(self, delegation: Header) -> Ref:
         owner = self._owner(delegation.core.delegation.to)
         request = rpc.FindReplyRequest(delegation=delegation.ref.id)

@@ -98,10 +98,10 @@ class Partition:
         self.entry = entry
         self._drafter = Drafter(self.prefix, self.events.algorithm, federation, self.events.random)
 
-    def commit(
-        self, proposals: Sequence[api.Proposal], caller: Caller, resolve: Resolver
-    ) -> list[Receipt]:
-        """Commits every proposal, as itself or as a refusal, or raises and stores nothing."""
+    def draft(
+        self, proposals: Sequence[api.Proposal], caller: Caller
+    ) -> tuple[list[DraftNode], set[Ref]]:
+        """With the foreign parents that they name."""
         _check_count(proposals)
         drafts: list[DraftNode] = []
         try:
@@ -109,12 +109,18 @@ class Partition:
                 drafts.append(self._drafter.draft(proposal, caller))
         except FednodeError as error:
             raise _naming(error, len(drafts), len(proposals)) from None
-        foreign = {
+        return drafts, {
             edge.target
             for draft in drafts
             for edge in draft.edges
             if isinstance(edge.target, Ref) and edge.target.partition != self.prefix
         }
+
+    def commit(
+        self, proposals: Sequence[api.Proposal], caller: Caller, resolve: Resolver
+    ) -> list[Receipt]:
+        """Commits every proposal, as itself or as a refusal, or raises and stores nothing."""
+        drafts, foreign = self.draft(proposals, caller)
         # A slow peer must never hold the writer.
         evidence = resolve(foreign) if foreign else {}
 

@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fednode.errors import Forbidden, NoAnswer, Unreachable
+from fednode.errors import Forbidden, NoAnswer, Unreachable, UnresolvedParent
 from fednode.federation.delegation_messages import receive
 from fednode.graph.user_input import is_meant_as_ref
 from fednode.partition.auth.caller import Caller
-from fednode.partition.commit.draft import known_ref
 from fednode.partition.log_end import wait_for_more
+from fednode.partition.partition import check_received
+from fednode.partition.query import may_cite
 from fednode.replication import handling
 from fednode.replication.execution.api import addresses_of, request_in
 from fednode.replication.execution.store import NeedsOrder, View
@@ -97,18 +98,21 @@ class ReplicaService(Service):
         if isinstance(request, api.ReceiveRequest):
             receive(coordinator, request.ref, caller, reply_to=request.reply_to)
         elif isinstance(request, api.CommitRequest):
-            partition = coordinator.partition
-            named = {
-                parent.name
-                for proposal in request.proposals
-                for parent in proposal.parents
-                if is_meant_as_ref(parent.name)
-                and not parent.name.startswith(f"{partition.prefix}@")
-            }
-            if named:
-                coordinator.exchange.resolve(
-                    {known_ref(one, partition.federation) for one in named}
-                )
+            own = f"{coordinator.partition.prefix}@"
+            names = (parent.name for proposal in request.proposals for parent in proposal.parents)
+            if any(is_meant_as_ref(name) and not name.startswith(own) for name in names):
+                self._fetch_parents(caller, request)
+
+    def _fetch_parents(self, caller: Caller, request: api.CommitRequest) -> None:
+        """Only those that a single peer would fetch and keep for this caller."""
+        partition, exchange = self.replica.coordinator.partition, self.replica.coordinator.exchange
+        check_received(request.proposals, {})
+        found = exchange.resolve(partition.draft(request.proposals, caller)[1])
+        with partition.store.reading() as tables:
+            for ref, node in found.items():
+                if not may_cite(tables, node.header, caller):
+                    raise UnresolvedParent(f"{ref.partition} has no node {ref}")
+        exchange.keep([*found.values()])
 
     def _own_word(self, packet: SignedPacket, request: wire.AskRequest) -> wire.Answer:
         pages = own_pages(self.replica, packet, request)

@@ -96,6 +96,22 @@ def test_delegations_cross_both_ways_and_their_bundles_verify(site, bank, vendor
         vendor.commit(Proposal("tool", f"{VENDOR}/use", "use", parents=[unshared]))
 
 
+def test_a_token_cannot_have_a_message_kept_that_it_may_not_read(site, bank, vendor, tmp_path):
+    order = vendor.run(f"{VENDOR}/unread").delegate("screen", to=BANK, scope=["*"])
+    file = tmp_path / "confined.token"
+    bank.create_token("agent", "teller", lineage=f"{BANK}/own", out=file)
+    with fednode.connect(file, retry_for=120) as agent:
+        with pytest.raises(errors.Forbidden), agent.accept(order.ref):
+            pass
+        for run, error in (("own", errors.UnresolvedParent), ("other", errors.Forbidden)):
+            with pytest.raises(error):
+                agent.commit(
+                    Proposal(kind="tool", lineage=f"{BANK}/{run}", name="x", parents=[order.ref])
+                )
+    with pytest.raises(errors.NotFound):
+        bank.get(order.ref)
+
+
 def test_a_replicated_witness_counts_only_with_a_quorum(site, vendor):
     vendor.commit(Proposal("tool", f"{VENDOR}/work", "work"))
     note, federation = Note.parse(witnessed(vendor).note), Federation.read(site.manifest)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from fednode.admission.first_parent import answers
 from fednode.errors import ReplicasAway
 from fednode.federation.environment import World
@@ -36,19 +38,21 @@ class VouchingExchange(Exchange):
         self._store, self._own = store, own
 
     def resolve(self, refs: set[Ref]) -> dict[Ref, ForeignNode]:
-        """Gives no evidence, since it returns only once all are stored."""
         if not self._store.is_agreed:
-            for one in super().resolve(refs).values():
-                node = rpc.ProvenNode(
-                    header=one.header.raw, index=one.index, inclusion=one.inclusion, body=one.body
-                )
-                self._own.send(
-                    VOUCH, wire.VouchedNode(node=node, head=one.head).SerializeToString()
-                )
-            self._own.wait_for("a foreign parent", lambda: not self._lacking(refs))
-        elif lacking := self._lacking(refs):
+            return super().resolve(refs)
+        if lacking := self._lacking(refs):
             raise ReplicasAway(f"too few replicas have fetched {min(lacking)} yet")
         return {}
+
+    def keep(self, nodes: Sequence[ForeignNode]) -> None:
+        """Returns once enough others have vouched too, and all are stored."""
+        for one in nodes:
+            node = rpc.ProvenNode(
+                header=one.header.raw, index=one.index, inclusion=one.inclusion, body=one.body
+            )
+            self._own.send(VOUCH, wire.VouchedNode(node=node, head=one.head).SerializeToString())
+        refs = {one.header.ref for one in nodes}
+        self._own.wait_for("a foreign parent", lambda: not self._lacking(refs))
 
     def find_reply(self, delegation: Header) -> Ref:
         if not self._store.is_agreed:
