@@ -19,6 +19,9 @@ WRITES = frozenset(
         "SetTotal",
     }
 )
+ERASURES = frozenset({"Erase", "EraseFields"})
+# Each would undo later work if it came late, and no proposal's key makes it harmless.
+IN_SIGNED_ORDER = ERASURES | {"SetPolicy", "SetTotal", "Join"}
 # It is no method of the API. It tells a gateway what a key may do.
 IDENTIFY = "Identify"
 # Of the state that all share. Put in order only if the first answers differ.

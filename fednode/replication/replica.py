@@ -105,6 +105,7 @@ class OpenReplica:
                 # A store from an older copy needs blocks that the engine would not give again.
                 state_file.unlink()
             self.chain = Chain(state_file, pool, self._rosters, siblings.fetch)
+            self.chain.is_frozen = lambda: bool(self.coordinator.signer.frozen)
             self.snapshots = Snapshots(self.name, store)
             handlers = {**handlers_for(self.coordinator), SNAPSHOT: self.snapshots.note}
             self.blocks = Blocks(store, self.api, handlers)

@@ -198,6 +198,13 @@ def test_it_votes_for_no_block_that_an_honest_replica_would_not_propose(app):
     assert app.vote() == app.vote(A.id) == ACCEPT
 
 
+def test_a_frozen_replica_neither_proposes_a_packet_nor_votes_for_one(app):
+    app.pool.add(A)
+    app.chain.is_frozen = lambda: True
+    assert not app.ask("prepare_proposal").txs and not app.chain.has_work()
+    assert (app.vote(A.id), app.vote()) == (REJECT, ACCEPT)
+
+
 def test_a_block_takes_the_next_ones_time_and_an_empty_one_asks_for_no_other(app):
     listing = app.decide(A.id)
     assert listing.app_hash and not app.chain.decided

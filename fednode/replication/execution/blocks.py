@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -45,6 +46,8 @@ class BlockResult:
     # To be answered from a view, once the block is durable.
     reads: list[SignedPacket] = field(default_factory=list)
     has_erased: bool = False
+    # The packets that asked for an erasure.
+    erasures: set[bytes] = field(default_factory=set)
 
 
 @dataclass
@@ -102,9 +105,12 @@ class Blocks:
                 return
             if not self._is_first(packet, content, work):
                 return
+            if content.method in handling.ERASURES:
+                result.erasures.add(packet.id)
             work.random = _random(secret, packet, content)
             secret_steps.SALT.set(content.shape_salt)
-            self._run(packet, content, answer)
+            with _in_signed_order(packet, content, work.transaction):
+                self._run(packet, content, answer)
         except StorageFailure as error:
             work.note(error)
             answer.failure.CopyFrom(_failed_inside())
@@ -126,10 +132,12 @@ class Blocks:
                 f"the request is not valid at the replicas' time, {format_time(work.time)}",
                 remedy="Check this machine's clock, and send it again.",
             )
-        transaction, name = work.transaction, _done_name(content.expires, packet.id)
-        if transaction.meta.get(name):
+        meta, name = work.transaction.meta, _done_name(content.expires, packet.id)
+        if done_after := meta.get(name):
+            # It is back in the spool, and may hold what has been erased since.
+            work.has_erased |= int(meta.get(ERASED_AT) or 0) > int(done_after)
             return False
-        transaction.meta.set(name, "done")
+        meta.set(name, meta.get(HEIGHT) or "0")
         return True
 
     def _run(self, packet: SignedPacket, content: wire.Packet, answer: wire.Answer) -> None:
@@ -145,6 +153,24 @@ class Blocks:
 def begin_state(transaction: Transaction, secret: str) -> None:
     transaction.meta.set(SHARED_SECRET, secret)
     transaction.meta.set(HEIGHT, "0")
+
+
+@contextmanager
+def _in_signed_order(
+    packet: SignedPacket, content: wire.Packet, transaction: Transaction
+) -> Iterator[None]:
+    """A liar can hold back a packet that its client gave up on, and propose it after the next."""
+    if content.method not in handling.IN_SIGNED_ORDER:
+        yield
+        return
+    name = f"latest {content.method} {packet.key.hex()}"
+    if content.expires < int(transaction.meta.get(name) or 0):
+        raise NoAnswer(
+            "a later request of this kind, by the same token, has overtaken this one",
+            remedy="Check this machine's clock, and send it again if it is still wanted.",
+        )
+    yield
+    transaction.meta.set(name, str(content.expires))
 
 
 def _done_name(expires: int, id: bytes) -> str:

@@ -6,6 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 
 from fednode.errors import FednodeError
@@ -107,13 +108,13 @@ class Executor:
             self.height = block.height
             self.progressed.notify_all()
         for id, answer in result.answers.items():
-            self.results.give(id, answer)
+            # Any other answer may hold a value that a later packet of the block erased.
+            self.results.give(id, answer, keeps=not result.has_erased or id in result.erasures)
         return self._persist(lambda _: self._open_views(result))
 
     def _open_views(self, result: BlockResult) -> None:
         for packet in result.reads:
-            if self.results.is_awaited(packet.id):
-                self.results.give_view(packet.id, self._store.new_view(result.time))
+            self.results.give_views(packet.id, partial(self._store.new_view, result.time))
 
     def _destroy_through(self, height: int) -> None:
         self.results.forget()

@@ -28,6 +28,8 @@ class _Reading:
     pages: Iterator[Message]
     # None for a replica's own word, which is read as a single peer's is.
     view: View | None
+    # How many the store had had by then. What it has read ahead may hold an erased value.
+    scrubs: int
     used: float = field(default_factory=time.monotonic)
 
     def end(self) -> None:
@@ -43,7 +45,7 @@ class Reads:
 
     def begin(self, holder: str, pages: Iterator[Message], view: View | None) -> wire.Answer:
         """It takes over the view."""
-        return self._some(_Reading(holder, pages, view))
+        return self._some(_Reading(holder, pages, view, self._store.scrubs))
 
     def more(self, holder: str, cursor: bytes) -> wire.Answer:
         with self._lock:
@@ -62,6 +64,8 @@ class Reads:
     def _some(self, reading: _Reading) -> wire.Answer:
         answer, size, view = wire.Answer(), 0, reading.view
         try:
+            if reading.scrubs != self._store.scrubs:
+                raise CutOff("an erasure ended this answer before its last page")
             with self._store.through(view) if view else nullcontext():
                 for page in reading.pages:
                     answer.pages.append(page.SerializeToString(deterministic=True))

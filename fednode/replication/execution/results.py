@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -47,28 +47,24 @@ class Results:
             if awaited.view is not None:
                 awaited.view.end()
 
-    def is_awaited(self, id: bytes) -> bool:
-        return id in self._awaited
-
-    def give(self, id: bytes, answer: wire.Answer) -> None:
+    def give(self, id: bytes, answer: wire.Answer, *, keeps: bool) -> None:
         with self._lock:
-            if id not in self._kept:
+            if keeps and id not in self._kept:
                 self._kept[id] = answer
                 self._kept_bytes += _weight(answer)
             for awaited in self._awaited.get(id, ()):
-                awaited.answer = self._kept[id]
+                awaited.answer = self._kept.get(id, answer)
                 awaited.ready.set()
             while self._kept_bytes > _KEPT_BYTES:
                 self._kept_bytes -= _weight(self._kept.pop(next(iter(self._kept))))
 
-    def give_view(self, id: bytes, view: View) -> None:
+    def give_views(self, id: bytes, new_view: Callable[[], View]) -> None:
+        """One to each call, since a lying replica can send a client's packet too."""
         with self._lock:
-            for awaited in self._awaited.get(id, ())[-1:]:
+            for awaited in self._awaited.get(id, ()):
                 if not awaited.ready.is_set():
-                    awaited.view = view
+                    awaited.view = new_view()
                     awaited.ready.set()
-                    return
-        view.end()
 
     def forget(self) -> None:
         """At an erasure, since an answer may hold a value."""

@@ -104,6 +104,10 @@ class ReplicaStore(Store):
         self.setting = _Setting()
         self._viewing = threading.Lock()
         self._views: list[View] = []
+        # Or the writer might run a block on another write's thread, with more or less room for
+        # recursion, and a deeply nested value would pass on some replicas only.
+        self._writing = threading.Lock()
+        self.scrubs = 0
         super().__init__(database, partition, algorithm, Shelves(base))
 
     def clock(self) -> int:
@@ -117,14 +121,14 @@ class ReplicaStore(Store):
 
     def in_block(self, at: int, work: Callable[[BlockWork], T]) -> T:
         def whole(transaction: Transaction) -> T:
-            # The writer may run this on another thread than the caller's.
             self.setting.block = block = BlockWork(transaction, at)
             try:
                 return work(block)
             finally:
                 self.setting.block = None
 
-        return super().write(whole)
+        with self._writing:
+            return super().write(whole)
 
     def new_view(self, at: int | None = None) -> View:
         with self._viewing:
@@ -177,7 +181,8 @@ class ReplicaStore(Store):
                 raise NeedsOrder
             return result
 
-        return super().write(apart_from_the_log)
+        with self._writing:
+            return super().write(apart_from_the_log)
 
     def write_bulk(self, work: Callable[[Transaction], T]) -> T:
         return self.write(work)
@@ -187,6 +192,7 @@ class ReplicaStore(Store):
             block.has_erased = True
             return
         with self._viewing:
+            self.scrubs += 1
             for view in self._views:
                 view.end()
             super().scrub(waits=waits)

@@ -71,10 +71,14 @@ class QuorumSigner(HeadSigner):
     def is_cleared(self) -> bool:
         return True
 
-    def check_not_frozen(self) -> None:
-        """Each replica hears of a fork at its own time, so it refuses packets as they come."""
-        if not self._replica_store.is_agreed:
-            super().check_not_frozen()
+    @property
+    def frozen(self) -> str:
+        """Never in a block, since each replica hears of a fork at its own time."""
+        return "" if self._replica_store.is_agreed else self._frozen
+
+    @frozen.setter
+    def frozen(self, reason: str) -> None:
+        self._frozen = reason
 
     def check_held(self, head: VerifiedHead) -> None:
         self._reach(head.size)

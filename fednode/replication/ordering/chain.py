@@ -75,9 +75,11 @@ class Chain:
         # The height of the last block with packets.
         self.last_listing = 0
         self._is_ringing = False
+        # While it holds, this replica neither proposes a packet nor votes for one.
+        self.is_frozen: Callable[[], bool] = lambda: False
 
     def has_work(self) -> bool:
-        return bool(self._pool.for_block() or self._next_roster())
+        return bool(self._to_propose())
 
     def is_ringing(self) -> bool:
         """If so, the engine will ask for the alarm again, and see each packet that waits by now."""
@@ -100,9 +102,7 @@ class Chain:
             case "check_tx":
                 response.check_tx.code = int(not self._keeps(request.check_tx.tx))
             case "prepare_proposal":
-                response.prepare_proposal.txs.extend(
-                    [*self._pool.for_block(), *self._next_roster()]
-                )
+                response.prepare_proposal.txs.extend(self._to_propose())
             case "process_proposal":
                 is_held = self._holds(request.process_proposal)
                 response.process_proposal.code = _ACCEPT if is_held else _REJECT
@@ -127,6 +127,9 @@ class Chain:
             self._is_ringing = self.has_work()
             return self._is_ringing
 
+    def _to_propose(self) -> list[bytes]:
+        return [*([] if self.is_frozen() else self._pool.for_block()), *self._next_roster()]
+
     def _next_roster(self) -> list[bytes]:
         """Only once this replica has carried out the manifest that lists it."""
         number = self.state.roster_number + 1
@@ -136,7 +139,7 @@ class Chain:
         """A refusal for what is missing here costs only a round, since the proposer changes."""
         ids = [one for one in block.txs if len(one) == ID_BYTES]
         others = [one for one in block.txs if len(one) != ID_BYTES]
-        if len(set(ids)) != len(ids) or len(ids) > MOST_A_BLOCK:
+        if len(set(ids)) != len(ids) or len(ids) > MOST_A_BLOCK or (ids and self.is_frozen()):
             return False
         if any(map(self._pool.height_of, ids)):
             # It would not run again, but what was erased of it would be back in the spool.
