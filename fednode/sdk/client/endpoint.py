@@ -36,6 +36,7 @@ T = TypeVar("T")
 
 RETRY_SECONDS = 2.0
 
+_LINGER_FOR_REPLICAS = 0.02
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 # A program that seeds `random` must not put all of its workers in step.
 _jitter = random.SystemRandom()
@@ -86,7 +87,10 @@ class _Link:
 
     def __init__(self, credential: Credential) -> None:
         self.connection = connection = _connection_for(credential)
-        self.shared = SharedCalls(lambda request: connection.call(request, api.CommitResponse))
+        self.shared = SharedCalls(
+            lambda request: connection.call(request, api.CommitResponse),
+            _LINGER_FOR_REPLICAS if credential.replicas else 0.0,
+        )
         self._sent: SentValues | None = None
 
     @property

@@ -32,17 +32,28 @@ class _Part:
 
 
 class SharedCalls:
-    def __init__(self, send: Callable[[api.CommitRequest], api.CommitResponse]) -> None:
+    def __init__(
+        self, send: Callable[[api.CommitRequest], api.CommitResponse], linger: float = 0.0
+    ) -> None:
+        """With `linger`, there is one call at a time, which first waits up to that many seconds
+        for the threads that the last one answered. That pays where each call takes a block.
+        """
         self._send = send
-        self._lock = threading.Lock()
+        self._linger = linger
+        self._lock = threading.Condition(threading.Lock())
         self._waiting: list[_Part] = []
-        self._calls = 0
+        self._calls = self._answered = 0
+        self._most_calls = 1 if linger else _CALLS_AT_ONCE
 
     def commit(self, request: api.CommitRequest) -> api.CommitResponse:
         """Not for the main thread, whose call a signal could end at any point."""
         part = _Part(request)
         with self._lock:
-            at_once = part.leads = self._calls < _CALLS_AT_ONCE
+            if self._answered:
+                self._answered -= 1
+                if not self._answered:
+                    self._lock.notify()
+            at_once = part.leads = self._calls < self._most_calls
             if at_once:
                 self._calls += 1
             else:
@@ -60,9 +71,12 @@ class SharedCalls:
 
     def _lead(self, first: _Part) -> None:
         with self._lock:
+            self._lock.wait_for(lambda: not self._answered, self._linger)
+            self._answered = 0
             others, self._waiting = self._waiting[:_MOST_PARTS], self._waiting[_MOST_PARTS:]
         if not others:
             first.answer = self._send(first.request)
+            self._expect(1)
             return
         parts, whole = [first, *others], api.CommitRequest()
         try:
@@ -77,8 +91,14 @@ class SharedCalls:
                 for part in parts:
                     part.answer = copy(error)
         finally:
+            self._expect(len(parts))
             for part in others:
                 part.woken.release()
+
+    def _expect(self, threads: int) -> None:
+        if self._linger:
+            with self._lock:
+                self._answered = threads
 
     def _hand_on(self) -> None:
         with self._lock:
