@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 
@@ -132,19 +132,6 @@ class Allowance:
         self._growth = self.earned.memory
         self._earned_before = self.seconds - self.limits.seconds
         self._memory = self._bytes = self._nodes = 0
-
-    @contextmanager
-    def on_trial(self) -> Iterator[Callable[[], None]]:
-        """What the block spends is given back, unless it calls what it is given."""
-        before, began = vars(self).copy(), time.thread_time()
-        try:
-            yield before.clear
-        except Spent as spent:
-            raise spent.error from None
-        finally:
-            if before:
-                vars(self).update(before)
-                self._started += time.thread_time() - began
 
     def check_time(self) -> None:
         # The wall clock is the cheaper, and a thread's time cannot outrun it.

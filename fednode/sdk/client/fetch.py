@@ -11,12 +11,12 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from os import PathLike
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Unpack
+from typing import TYPE_CHECKING, BinaryIO, Unpack
 
 from fednode.errors import FednodeError, InvalidInput, NoAnswer, NotFound
 from fednode.file_writing import check_not_an_input, replacing
@@ -58,8 +58,6 @@ from fednode.v1 import api_pb2 as api
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-    from fednode.replication.client.grants import ReplicaTurns
-
 _HELD_OF_A_REF = 256
 # To connect and to answer, since a fetch may put thousands of small questions.
 _SECONDS_A_CALL = 2
@@ -78,16 +76,6 @@ class FetchGap:
 class Fetched:
     report: Report
     gaps: list[FetchGap]
-
-
-class Gathered(NamedTuple):
-    fetched: Fetched
-    # None if it is invalid or untrusted.
-    file: BinaryIO | None
-
-    @property
-    def shortfall(self) -> tuple[bool, int, int]:
-        return self.file is None, len(self.fetched.report.findings), len(self.fetched.gaps)
 
 
 def fetch(
@@ -120,58 +108,25 @@ def fetch(
     kept = read_anchors(since)
     roots = [] if timestamp_root is None else read_roots(path_of("timestamp_root", timestamp_root))
     expected = replace(_expected(ask), demand=demand_of(allow, strict))
-    turns = _turns_for(held)
-
-    def gather() -> Gathered:
-        with limited(limits) as allowance:
-            wait = allowance.limits.wait
-            gathering = Gathering(federation, held, stack, kept, ask.show, only, wait, turns)
-            try:
-                gathering.gather(ask.targets)
-            except Unsound as unsound:
-                return Gathered(Fetched(unsound.reading.judge(expected), gathering.gaps), None)
-            whole, reading = gathering.parts[0], gathering.sole_reading
-            if reading is None:
-                whole = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-                whole.writelines(bundle.encode(bundle.merged(gathering.parts)))
-                whole.seek(0)
-                allowance.start_over()
-                reading = read_bundle(whole, federation)
-            report = reading.judge(expected, kept, roots=roots)
-            is_kept = report.verdict not in (INVALID, UNTRUSTED)
-            return Gathered(Fetched(report, gathering.gaps), whole if is_kept else None)
-
-    with ExitStack() as stack:
-        fetched, whole = gather() if turns is None else _best_of(gather, turns)
-        if whole is not None:
+    with limited(limits) as allowance, ExitStack() as stack:
+        gathering = Gathering(federation, held, stack, kept, ask.show, only, allowance.limits.wait)
+        try:
+            gathering.gather(ask.targets)
+        except Unsound as unsound:
+            return Fetched(unsound.reading.judge(expected), gathering.gaps)
+        whole, reading = gathering.parts[0], gathering.sole_reading
+        if reading is None:
+            whole = stack.enter_context(tempfile.TemporaryFile())
+            whole.writelines(bundle.encode(bundle.merged(gathering.parts)))
+            whole.seek(0)
+            allowance.start_over()
+            reading = read_bundle(whole, federation)
+        report = reading.judge(expected, kept, roots=roots)
+        if report.verdict not in (INVALID, UNTRUSTED):
             whole.seek(0)
             with replacing(out, private=True) as stream:
                 stream.writelines(iter(lambda: whole.read(2**20), b""))
-    return fetched
-
-
-def _turns_for(grants: Sequence[Grant]) -> ReplicaTurns | None:
-    if not any(grant.replicas for grant in grants):
-        return None
-    from fednode.replication.client.grants import ReplicaTurns
-
-    return ReplicaTurns()
-
-
-def _best_of(gather: Callable[[], Gathered], turns: ReplicaTurns) -> Gathered:
-    results: list[Gathered] = []
-    while True:
-        try:
-            results.append(gather())
-            if not any(results[-1].shortfall):
-                return results[-1]
-        except FednodeError as error:
-            failure = error
-        if not turns.begin_again():
-            break
-    if not results:
-        raise failure
-    return min(results, key=lambda one: one.shortfall)
+    return Fetched(report, gathering.gaps)
 
 
 def _check_owned(target: Target, federation: Federation) -> None:
@@ -200,20 +155,6 @@ class Unsound(Exception):
         self.reading = reading
 
 
-class OwnersPart(NamedTuple):
-    file: BinaryIO
-    answer: Answer
-    reading: BundleReading
-
-    @property
-    def is_sound(self) -> bool:
-        return self.reading.is_sound
-
-    @property
-    def is_behind(self) -> bool:
-        return self.answer.behind
-
-
 @dataclass
 class Gathering:
     """Asks each owner in turn, following parents and delegations from one partition to the next."""
@@ -226,8 +167,6 @@ class Gathering:
     only: api.Only
     # The limit of that name.
     wait: int
-    # If a grant lists replicas.
-    turns: ReplicaTurns | None = None
     parts: list[BinaryIO] = field(default_factory=list)
     gaps: list[FetchGap] = field(default_factory=list)
     # While there is one part, it is the whole bundle, and has been read under the pin.
@@ -336,8 +275,11 @@ class Gathering:
         request = api.FetchRequest(
             ask=api.Ask(targets=names, show=show, only=self.only, since=since)
         )
+        part = self.stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         try:
-            part, answer, reading = self._part_from(grant, request)
+            with ExitStack() as calls:
+                answer = Answer(self._replies(request, grant, calls), part)
+                reading = read_bundle(io.BufferedReader(answer), self.federation)
         except Unanswered as failure:
             self._fail(grant, targets, failure.error)
             return
@@ -361,31 +303,17 @@ class Gathering:
         left = [one for one in targets if one not in covered and one not in self._first_hand]
         self._fail(grant, left, lacking)
 
-    def _part_from(self, grant: Grant, request: api.FetchRequest) -> OwnersPart:
-        if not (self.turns and grant.replicas):
-            return self._download(request, grant, "")
-        try:
-            return self.turns.ask(grant, partial(self._from_replica, request))
-        except FednodeError as error:
-            raise Unanswered(error) from error
+    def _replies(
+        self, request: api.FetchRequest, grant: Grant, calls: ExitStack
+    ) -> Iterator[api.FetchResponse]:
+        if grant.replicas:
+            from fednode.replication.client.grants import agreed_replies
 
-    def _from_replica(self, request: api.FetchRequest, grant: Grant) -> OwnersPart:
-        """What a liar sends must not use up the limits that the others' answers are held to."""
-        with limited() as allowance, allowance.on_trial() as keep:
-            try:
-                part = self._download(request, grant, grant.address)
-            except Unanswered as failure:
-                raise failure.error from None
-            if part.is_sound and not part.is_behind:
-                keep()
-            return part
-
-    def _download(self, request: api.FetchRequest, grant: Grant, replica: str) -> OwnersPart:
-        part = self.stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        patience = self._patience.setdefault((grant.partition, replica), Patience(self.wait))
-        with closing(Remote(grant)) as owner:
-            answer = Answer(patience.replies(owner, request), part)
-            return OwnersPart(part, answer, read_bundle(io.BufferedReader(answer), self.federation))
+            each = partial(self._replies, request)
+            agreed = agreed_replies(grant, Ask.of(request.ask), self.federation, each)
+            return calls.enter_context(closing(agreed))
+        patience = self._patience.setdefault((grant.partition, grant.address), Patience(self.wait))
+        return patience.replies(calls.enter_context(closing(Remote(grant))), request)
 
     def _fail(self, grant: Grant, targets: Sequence[Target], error: FednodeError) -> None:
         for target in targets:

@@ -2,6 +2,7 @@
 
 import io
 import threading
+import time
 from functools import partial
 
 import pytest
@@ -10,7 +11,9 @@ from google.protobuf.message_factory import GetMessageClass
 import fednode
 from fednode import errors
 from fednode.daemon.local import LocalFederation
+from fednode.peer.directory import PeerDirectory
 from fednode.proof import bundle
+from fednode.proof.forks import fork_proof
 from fednode.proof.trusted_core.framing import read_records
 from fednode.replication import handling
 from fednode.replication.answers import failure_of
@@ -23,16 +26,21 @@ from fednode.rpc import methods
 from fednode.rpc.credentials import AccessToken, Grant, ReplicaAddress
 from fednode.sdk.client.endpoint import Remote
 from fednode.sdk.peer import Peer
+from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import Note, SignatureLine
+from fednode.tlog.signing import sign_note
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import replica_pb2 as wire
 from fednode.v1.bundle_pb2 import Record
-from tests.support.peers import BANK
+from tests.support.members import Members, command
+from tests.support.peers import BANK, eventually
 from tests.support.replicas import wire as payment
 
 NAMES = ["r0", "r1", "r2", "r3"]
 LISTED = tuple(ReplicaAddress(name, f"127.0.0.1:{at + 1}", name) for at, name in enumerate(NAMES))
 PLACE = {"partition": BANK, "address": "", "certificate": "", "secret": "s", "replicas": LISTED}
+# The honest peer refuses these, so a lie about them starts from nothing.
+MADE_UP = api.ExportForkRequest, api.VetRequest
 VALUE = "DE89370400440532013000"
 
 
@@ -57,7 +65,7 @@ def pages_from(peer, request):
     return [peer.endpoint.call(request, reply)]
 
 
-def among(honest, lie, away=()):
+def among(honest, lie, away=(), liars=("r0",)):
     """The first replica's pages go through `lie`, and it answers before the others do."""
     lock, has_lied = threading.Lock(), {}
 
@@ -73,8 +81,9 @@ def among(honest, lie, away=()):
         assert name == "r0" or lied.wait(60)
         try:
             with lock:
-                pages = pages_from(honest, request)
-                pages = lie(request, pages) if name == "r0" else pages
+                is_made_up = name in liars and isinstance(request, MADE_UP)
+                pages = [] if is_made_up else pages_from(honest, request)
+                pages = lie(request, pages) if name in liars else pages
         finally:
             lied.set()
         return wire.AskResponse(answer=wire.Answer(pages=[o.SerializeToString() for o in pages]))
@@ -105,11 +114,20 @@ def edited(change):
     return lie
 
 
+def marked(note):
+    return Note.parse(note).with_lines([SignatureLine(VALUE, b"four", b"signature")]).to_bytes()
+
+
+def first_head(records):
+    return next(one.head for one in records if one.HasField("head"))
+
+
 def with_a_line(records):
-    head = next(one.head for one in records if one.HasField("head"))
-    line = SignatureLine(VALUE, b"four", b"signature")
-    note = Note.parse(head.note).with_lines([line]).to_bytes()
-    records.append(Record(consistency={"note": note}))
+    records.append(Record(consistency={"note": marked(first_head(records).note)}))
+
+
+def with_true_proofs(records):
+    records.extend([Record(consistency={"note": first_head(records).note})] * 3)
 
 
 def with_a_false_proof(records):
@@ -118,7 +136,11 @@ def with_a_false_proof(records):
 
 @pytest.mark.parametrize(
     "lie",
-    [opens_all, edited(with_a_line), edited(with_a_false_proof), edited(list.pop), lambda *_: []],
+    [
+        opens_all,
+        *map(edited, (with_a_line, with_true_proofs, with_a_false_proof, list.pop)),
+        lambda *_: [],
+    ],
 )
 def test_a_liar_cannot_change_a_bundle(honest, lie, tmp_path):
     def of_bundles(request, pages):
@@ -128,6 +150,92 @@ def test_a_liar_cannot_change_a_bundle(honest, lie, tmp_path):
     honest.disclose(f"{BANK}/r", out=tmp_path / "true", **choice)
     among(honest, of_bundles).disclose(f"{BANK}/r", out=tmp_path / "b", **choice)
     assert (tmp_path / "b").read_bytes() == (tmp_path / "true").read_bytes()
+
+
+@pytest.fixture(scope="module")
+def rotated(tmp_path_factory):
+    """A peer, and a period that opens with a head of its retired key."""
+    with Members(tmp_path_factory.mktemp("rotated"), [BANK]) as members:
+        members.serve(BANK)
+        members.ask(BANK, "commit", payment("early"))
+        members.ask(BANK, "anchor")
+        after = int(time.time()) + 1
+        eventually(lambda: time.time() > after)
+        members.ask(BANK, "commit", payment("inside"))
+        command("key", "rotate", "log", "-C", members[BANK])
+        members.change(BANK)
+        with fednode.connect(members[BANK]) as peer:
+            peer.commit(payment("late"))
+            peer.anchor()
+            yield peer, after
+
+
+def in_the_retired_head(records):
+    first_head(records).note = marked(first_head(records).note)
+
+
+def in_the_later_head(records):
+    later = next(one.consistency for one in records if one.HasField("consistency"))
+    later.note = marked(later.note)
+
+
+def with_a_prefix_twice(records):
+    records.append(next(one for one in records if one.HasField("prefix")))
+
+
+def with_no_prefix(records):
+    records[:] = [one for one in records if not one.HasField("prefix")]
+
+
+@pytest.mark.parametrize(
+    "change", [in_the_retired_head, in_the_later_head, with_a_prefix_twice, with_no_prefix]
+)
+def test_a_liar_cannot_change_the_runs_of_a_period(rotated, change, tmp_path):
+    peer, after = rotated
+
+    def lie(request, pages):
+        is_bundle = isinstance(request, api.DiscloseRequest)
+        return edited(change)(peer, request, pages) if is_bundle else pages
+
+    for name, asked in (("true", peer), ("b", among(peer, lie))):
+        asked.disclose(BANK, out=tmp_path / name, show="runs", after=after)
+    assert (tmp_path / "b").read_bytes() == (tmp_path / "true").read_bytes()
+
+
+def about(sort, answer):
+    return lambda request, pages: answer() if isinstance(request, sort) else pages
+
+
+def test_a_fork_proof_is_taken_from_any_replica_if_it_convicts(honest, folder, tmp_path):
+    directory = PeerDirectory.load(folder)
+    entry = directory.federation().entry(BANK)
+    heads = [Note(Checkpoint(entry.origin, 1, bytes([at]) * 32).text) for at in (1, 2)]
+    one, other = (sign_note(head, directory.log_signer(entry)).to_bytes() for head in heads)
+
+    def file_of(*notes):
+        return b"".join(bundle.encode([Record(fork=fork_proof(*notes))]))
+
+    def export(*notes):
+        lie = about(api.ExportForkRequest, lambda: [api.ExportForkResponse(file=file_of(*notes))])
+        among(honest, lie).export_fork(BANK, out=tmp_path / "proof")
+
+    with pytest.raises(errors.NotFound):
+        export(one, one)
+    export(marked(one), other)
+    assert (tmp_path / "proof").read_bytes() == file_of(one, other)
+    assert fednode.verify(tmp_path / "proof", trust=folder / "federation.txt").convicted
+
+
+def test_a_draft_is_vetted_by_a_quorum(honest):
+    accepts = about(api.VetRequest, lambda: [api.VetResponse()])
+    with pytest.raises(errors.FednodeError) as alone:
+        honest.vet(b"no draft")
+    for liars in (NAMES[:1], NAMES[:2]):
+        with pytest.raises(type(alone.value)):
+            among(honest, accepts, liars=liars).vet(b"no draft")
+    with pytest.raises(errors.ReplicasAway):
+        among(honest, accepts, away=NAMES[2:], liars=NAMES).vet(b"no draft")
+    among(honest, accepts, liars=NAMES[:3]).vet(b"no draft")
 
 
 def test_a_liar_cannot_give_an_old_or_a_false_anchor(honest):
@@ -209,28 +317,79 @@ def flipped(data):
     return data.replace(b"wire", b"wirf")
 
 
-@pytest.mark.parametrize("lie", ["altered", "cut", "other", "behind", "refused", "large"])
-def test_a_liar_cannot_fail_a_fetch(honest, folder, lie, tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def bundles(honest, tmp_path_factory):
+    out = tmp_path_factory.mktemp("bundles") / "b"
+
+    def bundle_of(run, **choice):
+        honest.disclose(f"{BANK}/{run}", out=out, **choice)
+        return out.read_bytes()
+
     honest.commit(payment("other"))
-    for run in ("r", "other"):
-        honest.disclose(f"{BANK}/{run}", out=tmp_path / run)
-    true, other = (tmp_path / "r").read_bytes(), (tmp_path / "other").read_bytes()
-    false = {"altered": flipped(true), "cut": true[:-9], "other": other, "behind": true}
-    false["large"] = b"".join(bundle.encode([next(read_records(io.BytesIO(true)))] * 5000))
+    made = {"old": bundle_of("r")}
+    honest.commit(payment("r", 2, account=VALUE))
+    true = made["true"] = bundle_of("r")
+    records = list(read_records(io.BytesIO(true)))
+    in_the_retired_head(records)
+    return made | {
+        "other": bundle_of("other"),
+        "open": bundle_of("r", reveal_all=True),
+        "marked": b"".join(bundle.encode(records)),
+        "altered": flipped(true),
+        "cut": true[:-9],
+        "large": b"".join(bundle.encode(records[:1] * 5000)),
+    }
 
-    def stream(remote, _request, _reply):
-        if remote._credential.address != LISTED[0].address:
-            yield api.FetchResponse(chunk=true)
-        elif lie == "refused":
-            raise errors.Unauthenticated("revoked")
-        else:
-            yield api.FetchResponse(chunk=false[lie], behind=lie == "behind")
 
-    monkeypatch.setattr(Remote, "stream", stream)
+@pytest.fixture
+def fetch_from(bundles, folder, tmp_path, monkeypatch):
+    """Is given what each replica answers. They begin in that order."""
+
+    def fetch(*answers):
+        turns = [threading.Event() for _ in LISTED]
+
+        def stream(remote, _request, _reply):
+            at = [one.address for one in LISTED].index(remote._credential.address)
+            assert not at or turns[at - 1].wait(60)
+            turns[at].set()
+            if not isinstance(answer := answers[at], str):
+                raise answer("so it says")
+            name = answer.removeprefix("behind ")
+            yield api.FetchResponse(chunk=bundles[name], behind=name != answer)
+
+        monkeypatch.setattr(Remote, "stream", stream)
+        places = {"grants": ["g"], "trust": folder / "federation.txt", "out": tmp_path / "b"}
+        got = fednode.fetch(f"{BANK}/r", limits={"bytes": "64K"}, **places)
+        assert got.report.verdict == "verified"
+        return (tmp_path / "b").read_bytes(), len(got.gaps)
+
     monkeypatch.setattr(
         "fednode.sdk.client.fetch.read_credential", lambda *_: Grant(**PLACE, lineage=BANK)
     )
-    places = {"grants": ["g"], "trust": folder / "federation.txt", "out": tmp_path / "b"}
-    got = fednode.fetch(f"{BANK}/r", limits={"bytes": "64K"}, **places)
-    assert (got.report.verdict, got.gaps) == ("verified", [])
-    assert (tmp_path / "b").read_bytes() == true
+    return fetch
+
+
+@pytest.mark.parametrize(
+    "lie",
+    [
+        *["old", "open", "marked", "other", "altered", "cut", "large"],
+        "behind true",
+        errors.Unauthenticated,
+    ],
+)
+def test_a_liar_cannot_change_or_fail_a_fetch(bundles, fetch_from, lie):
+    assert fetch_from(lie, "true", "true", "true") == (bundles["true"], 0)
+
+
+@pytest.mark.parametrize("stale", ["old", errors.NotFound])
+def test_a_liar_and_a_replica_that_lags_cannot_hide_the_newest_steps(bundles, fetch_from, stale):
+    assert fetch_from(stale, stale, "true", "true") == (bundles["true"], 0)
+    with pytest.raises(errors.ReplicasAway):
+        fetch_from(stale, stale, "true", errors.NoAnswer)
+
+
+def test_a_fetch_is_behind_or_refused_if_honest_replicas_say_so(bundles, fetch_from):
+    assert fetch_from("old", *["behind old"] * 3) == (bundles["old"], 1)
+    for error in (errors.Unauthenticated, errors.NotFound):
+        with pytest.raises(error):
+            fetch_from("true", error, error, error)

@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import signal
 import threading
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -213,7 +214,7 @@ def test_bundles_and_anchors_verify_while_commits_go_on(bank, replicas, tmp_path
         while not stop.is_set():
             bank.commit(wire("busy", account=value))
 
-    last = bank.commit(wire("busy", account=value))
+    last, began = bank.commit(wire("busy", account=value)), int(time.time())
     with ThreadPoolExecutor(1) as pool:
         committing = pool.submit(commit)
         try:
@@ -222,6 +223,7 @@ def test_bundles_and_anchors_verify_while_commits_go_on(bank, replicas, tmp_path
             choice = {"reveal_all": True, "withhold": ["account"], "since": tmp_path / "a"}
             bank.disclose(f"{BANK}/busy", out=tmp_path / "b", **choice)
             bank.disclose(BANK, out=tmp_path / "runs", show="runs")
+            bank.disclose(BANK, out=tmp_path / "period", show="runs", after=began)
         finally:
             stop.set()
     committing.result()
@@ -229,6 +231,7 @@ def test_bundles_and_anchors_verify_while_commits_go_on(bank, replicas, tmp_path
     assert last.ref in [node.ref for node in verified(replicas, tmp_path / "b").nodes]
     assert value.encode() not in (tmp_path / "b").read_bytes()
     assert f"{BANK}/busy" in verified(replicas, tmp_path / "runs").listed
+    assert f"{BANK}/busy" in verified(replicas, tmp_path / "period").listed
 
 
 def test_a_fetch_passes_over_a_dead_replica_and_is_logged(bank, replicas, tmp_path):
@@ -240,7 +243,23 @@ def test_a_fetch_passes_over_a_dead_replica_and_is_logged(bank, replicas, tmp_pa
     trust = replicas.home / "federation.txt"
     got = fednode.fetch(node.ref, grants=[tmp_path / "grant"], trust=trust, out=tmp_path / "b")
     assert (got.report.verdict, got.gaps) == ("verified", [])
-    assert [one["client"].split()[-1] for one in bank.access_log()] == ["replica-2"]
+    stop = threading.Event()
+
+    def commit():
+        while not stop.is_set():
+            bank.commit(wire("granted"))
+
+    with ThreadPoolExecutor(1) as pool:
+        node = bank.commit(wire("granted", 8))
+        pool.submit(commit)
+        try:
+            places = {"grants": [tmp_path / "grant"], "trust": trust, "out": tmp_path / "b"}
+            got = fednode.fetch(f"{BANK}/granted", **places)
+        finally:
+            stop.set()
+    assert (got.report.verdict, got.gaps) == ("verified", [])
+    assert node.ref in [one.ref for one in got.report.nodes]
+    assert {one["client"].split()[-1] for one in bank.access_log()} == {*replicas.names[1:]}
 
 
 def test_async_forms_and_following(bank):
