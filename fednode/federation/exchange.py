@@ -177,6 +177,8 @@ class Exchange:
             raise BadProof(f"the audience of {header.ref} does not hold {own}")
         body = node.body if is_message_to(header, own) else None
         if body is not None:
+            # No commitment covers them, and no erasure would reach a value that is hidden there.
+            body.DiscardUnknownFields()
             check_opening(body, core.body)
             check_body_size(list(body.fields))
             if any(field.commitment for field in body.fields):

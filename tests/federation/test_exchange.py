@@ -90,6 +90,19 @@ def test_an_answer_that_does_not_check_is_refused(net, lie):
     assert net.vendor.accept(order).request.fields == {"payee": "Acme"}
 
 
+def test_what_no_commitment_covers_is_not_kept(net):
+    def hide(reply):
+        if isinstance(reply, rpc.ResolveResponse):
+            for part in (reply.nodes[0].body, reply.nodes[0].body.fields[0]):
+                part.MergeFromString(b"\x7a\x06hidden")
+
+    order, net.alter = delegate(net), hide
+    assert net.vendor.accept(order).request.fields == {"payee": "Acme"}
+    with net.members[VENDOR].partition.store.reading() as tables:
+        ((body,),) = tables.session.all("SELECT body FROM foreign_nodes")
+    assert b"Acme" in body and b"hidden" not in body
+
+
 def test_a_true_answer_about_another_node_is_refused(net):
     asked, other = offer(net, VENDOR), offer(net, VENDOR)
     swapped = answer_to(net, VENDOR, other)
