@@ -16,7 +16,6 @@ from fednode.replication.execution.store import HEIGHT
 from fednode.replication.ordering.chain import Chain, Fetch, OrderedBlock
 from fednode.replication.ordering.pool import MOST_BLOCK_BYTES, PacketPool
 from fednode.replication.packets import SignedPacket
-from fednode.store.schema import UNSCRUBBED
 
 _PAUSE_SECONDS = 0.25
 _TRIES = 3
@@ -71,7 +70,7 @@ class Executor:
     def _run(self) -> None:
         chain = self._chain
         # Opening the store does not wait for a reader that keeps erased bytes.
-        self._persist(lambda _: self._store.scrub() if self._is_unscrubbed() else None)
+        self._persist(lambda _: self._store.scrub())
         while True:
             with chain.changed:
                 chain.changed.wait_for(lambda: chain.decided or self._stopping.is_set())
@@ -84,10 +83,6 @@ class Executor:
             if time.monotonic() - self._saved > _SAVE_SECONDS:
                 self._saved = time.monotonic()
                 self._persist(lambda _, state=block.state: chain.start_from(state))  # type: ignore[misc]
-
-    def _is_unscrubbed(self) -> bool:
-        with self._store.reading() as tables:
-            return bool(tables.meta.get(UNSCRUBBED))
 
     def _finish(self, block: OrderedBlock) -> bool:
         done: list[BlockResult] = []

@@ -11,13 +11,15 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 from fednode.errors import CutOff, StorageFailure
 from fednode.store.blobs.shelves import Shelves
+from fednode.store.schema import UNSCRUBBED
+from fednode.store.scrubbing import Scrub
 from fednode.store.sql.database import Database
 from fednode.store.store import Store
 from fednode.store.tables.access import StoredToken
@@ -28,6 +30,7 @@ T = TypeVar("T")
 
 # Of the last block that was carried out. A store that has neither must be rebuilt.
 HEIGHT, TIME = "replicated height", "replicated time"
+_EMPTYING_SECONDS = 1.0
 # SQLite's errors that a statement has wherever it runs. They leave its transaction open.
 _OF_A_STATEMENT = (
     sqlite3.SQLITE_ERROR,
@@ -191,11 +194,24 @@ class ReplicaStore(Store):
         if block := self.setting.block:
             block.has_erased = True
             return
+        with super().reading() as tables:
+            # Or whoever keeps sending an erased packet again would end every snapshot.
+            if not tables.meta.get(UNSCRUBBED):
+                return
         with self._viewing:
             self.scrubs += 1
             for view in self._views:
                 view.end()
             super().scrub(waits=waits)
+
+    def file_sizes(self) -> tuple[int, int]:
+        """Of the database, and of its write-ahead log, which grows while any view is open."""
+        name = self._database.name
+        return Path(name).stat().st_size, Path(f"{name}-wal").stat().st_size
+
+    def try_empty_log(self) -> None:
+        with suppress(StorageFailure):
+            Scrub(self._database, self._writer, _EMPTYING_SECONDS).outlast_snapshots()
 
     def close(self) -> None:
         with self._viewing:

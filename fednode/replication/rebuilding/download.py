@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
+import random
 import time
 from collections import Counter
 from contextlib import suppress
@@ -49,14 +50,17 @@ class Download:
                 if count > liars and said.get(one.replica) == attested and one.replica not in tried
             ]
             if attested and sources:
+                # A favourite could send the truth, but always too slowly to be caught up from.
+                random.shuffle(sources)
                 source = min(sources, key=lambda one: self._failures[one.replica])
                 tried.add(source.replica)
                 if self._try_source(source, name, attested, file):
                     return attested.height
+            elif tried:
+                # Waiting for one more would let a liar say "not yet" for as long as it likes.
+                raise ReplicasAway("no replica sent the snapshot that they had attested")
             elif pending and count + pending > liars:
                 time.sleep(_PAUSE_SECONDS)
-            elif tried:
-                raise ReplicasAway("no replica sent the snapshot that they had attested")
             else:
                 raise ReplicasAway(
                     f"a snapshot needs {liars + 1} replicas to attest the same, and has {count}"

@@ -28,6 +28,8 @@ _REST, _REST_A_NODE = 2 * SECOND, SECOND // 5000
 # An open view makes the store's write-ahead log grow.
 _IDLE_SECONDS = 60.0
 _LEAST_BYTES_A_SECOND = 2**17
+# It may grow by so many bytes, or by so many times the database if that is more.
+_MOST_GROWTH_BYTES, _MOST_GROWTH_TIMES = 2**30, 8
 _log = logging.getLogger(__name__)
 
 
@@ -88,6 +90,8 @@ class Snapshots:
         self._due: dict[str, bytes] = {}
         self._refused: dict[str, bytes] = {}
         self._open: dict[str, _Snapshot] = {}
+        # Of the write-ahead log. Some other reader may have kept it from being emptied.
+        self._log_bytes_before = 0
 
     def note(self, asker: PartitionEntry, name: bytes) -> None:
         """In a block, so that all grant the same requests."""
@@ -98,6 +102,7 @@ class Snapshots:
 
     def open_due(self, result: BlockResult) -> None:
         """Between that block and the next."""
+        self._bound_log()
         for asker, name in list(self._due.items()):
             if asker in self._open:
                 self._open[asker].view.end()
@@ -119,6 +124,19 @@ class Snapshots:
             if snapshot.is_overdue:
                 snapshot.view.end()
 
+    def _bound_log(self) -> None:
+        """It starts again only when none is open, and a liar could always keep one open."""
+        if held := [one.view for one in self._open.values() if not one.view.is_ended]:
+            database, log = self._store.file_sizes()
+            if log - self._log_bytes_before > max(
+                _MOST_GROWTH_BYTES, _MOST_GROWTH_TIMES * database
+            ):
+                for view in held:
+                    view.end()
+                self._store.try_empty_log()
+                self._log_bytes_before = self._store.file_sizes()[1]
+            self._log_bytes_before = min(self._log_bytes_before, log)
+
     def _named(self, asker: str, name: bytes) -> _Snapshot:
         snapshot = self._open.get(asker)
         if snapshot is None or snapshot.name != name:
@@ -126,7 +144,7 @@ class Snapshots:
                 raise CutOff(f"{asker} asked for a snapshot too soon after its last")
             raise NotFound("no block has asked for that snapshot yet")
         if snapshot.view.is_ended:
-            raise CutOff("an erasure, or a long pause, ended that snapshot")
+            raise CutOff("an erasure, a long pause or too many later writes ended that snapshot")
         snapshot.used = time.monotonic()
         return snapshot
 

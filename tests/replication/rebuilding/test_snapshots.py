@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 import shutil
 import time
 from contextlib import closing
@@ -186,6 +187,29 @@ def test_a_replica_has_one_snapshot_at_a_time_and_must_rest_between_two(unserved
     unserved.carry_out([source], asking(asker, later), later=3 * SECOND)
     eventually(lambda: source.snapshots.describe(asker.name, later).digest)
     assert sum(not view.is_ended for view in source.store._views) == 1
+
+
+def test_a_packet_that_is_listed_again_after_an_erasure_ends_no_snapshot(unserved):
+    source, asker, name = unserved.open(0), unserved.open(1), bytes(16)
+    unserved.carry_out([source], packet := unserved.packet(step(account=VALUE)))
+    unserved.carry_out([source], unserved.packet(erasure("account")))
+    unserved.carry_out([source], asking(asker, name))
+    stream = fetched_from(source).file.getvalue()
+    unserved.carry_out([source], packet)
+    assert source.snapshots.chunk_at(asker.name, name, 0) == stream
+    assert files_holding(source.directory.path, [VALUE.encode()]) == []
+
+
+def test_snapshots_that_overlap_for_ever_do_not_fill_the_disk(unserved, monkeypatch):
+    monkeypatch.setattr("fednode.replication.rebuilding.snapshots._MOST_GROWTH_BYTES", 2**21)
+    monkeypatch.setattr("fednode.replication.rebuilding.snapshots._MOST_GROWTH_TIMES", 0)
+    source, liars, sizes = unserved.open(0), [unserved.open(1), unserved.open(2)], []
+    for turn in range(16):
+        large = os.urandom(2**18).hex()
+        packets = asking(liars[turn % 2], bytes([turn]) * 16), unserved.packet(step(n=large))
+        unserved.carry_out([source], *packets, later=2 * turn * SECOND)
+        sizes.append(source.store.file_sizes()[1])
+    assert 2**20 < max(sizes) <= 2**21
 
 
 def test_no_fewer_than_two_of_four_can_cause_a_rebuild(unserved):
