@@ -15,10 +15,10 @@ from fednode.daemon.process_tuning import tune_process
 from fednode.daemon.rounds import repeat
 from fednode.daemon.serve import Announce, serving_metrics
 from fednode.errors import Draining, FednodeError
-from fednode.federation.service import PeerService
 from fednode.peer.api.evidence import Auditor, AuditService
 from fednode.peer.directory import PeerDirectory
 from fednode.replication.execution.own_packets import DROP_SUMS
+from fednode.replication.federating.service import OtherMembersService
 from fednode.replication.members.retirement import end_when_retired
 from fednode.replication.rebuilding import rebuild
 from fednode.replication.replica import OpenReplica
@@ -112,7 +112,7 @@ def _listening(replica: OpenReplica) -> Iterator[None]:
 
     service = ReplicaService(replica)
     for_peers = [
-        Binding(methods.PEER, PeerService(coordinator), pinned),
+        Binding(methods.PEER, OtherMembersService(coordinator), pinned),
         Binding(_SERVICES["SiblingService"], SiblingService(replica), pinned),
     ]
     for_clients = [

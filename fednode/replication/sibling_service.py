@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 
 from fednode.errors import Forbidden
+from fednode.federation.call_limits import WaitingRoom
 from fednode.replication.monitoring.standing import own_status
 from fednode.replication.ordering.pool import MOST_A_BLOCK
 from fednode.replication.packets import SignedPacket
@@ -22,6 +24,7 @@ class SiblingService(Service):
     callers_have = CallScope.PEER
 
     replica: OpenReplica
+    _room: WaitingRoom = field(default_factory=WaitingRoom, init=False)
 
     def check_scope(self, caller: PartitionEntry, needs: CallScope) -> None:
         """Packets hold every field, and the other members call this port too."""
@@ -50,9 +53,12 @@ class SiblingService(Service):
         return response
 
     def sign_head(
-        self, _caller: PartitionEntry, request: wire.SignHeadRequest
+        self, caller: PartitionEntry, request: wire.SignHeadRequest
     ) -> wire.SignHeadResponse:
-        note = self.replica.coordinator.signer.sign_own(request.size)
+        """A size that the log has not reached is waited for, which takes a thread."""
+        waits = request.size > self.replica.store.size
+        with self._room.seat(caller.name) if waits else nullcontext():
+            note = self.replica.coordinator.signer.sign_own(request.size)
         return wire.SignHeadResponse(note=note.to_bytes())
 
     def progress(

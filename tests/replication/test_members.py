@@ -158,7 +158,7 @@ def test_one_replica_s_heads_convict_nobody(bank, vendor, liar):
     for head in (rival, larger):
         with pytest.raises(errors.Untrusted):
             liar.call(other, rpc.WitnessRequest(anchor=head), rpc.WitnessResponse)
-        with pytest.raises(errors.Untrusted):
+        with pytest.raises(errors.Forbidden):
             liar.call(liar.entry.servers[0], rpc.ResolveRequest(seen=head), rpc.ResolveResponse)
     bank.commit(wire("steady"))
     assert witnessed(bank).size > anchor.size

@@ -19,7 +19,7 @@ from fednode.graph.fields.values import decode_fields
 from fednode.graph.names import check_lineage, check_name, is_under, own_lineage
 from fednode.graph.times import format_time
 from fednode.graph.validate import MAX_TIME
-from fednode.partition.auth.caller import TOKEN_SCOPES, Caller, check_no_pseudonym
+from fednode.partition.auth.caller import OWNER, TOKEN_SCOPES, Caller, check_no_pseudonym
 from fednode.partition.disclosure.scope import Terms
 from fednode.partition.events import Events
 from fednode.partition.restore.unconfirmed import Hold
@@ -110,10 +110,12 @@ class TokensAndGrants:
     def _within(
         self, operator: Caller, tokens: dict[bytes, StoredToken]
     ) -> dict[bytes, StoredToken]:
+        """Only replicas store the owner's token, and no operator could make it again."""
         return {
             digest: token
             for digest, token in tokens.items()
             if operator.sees(token.lineage or self._partition)
+            and (token.scope != OWNER or operator.scope == OWNER)
         }
 
     def caller(self, secret: str) -> Caller:

@@ -55,12 +55,24 @@ def _vouch(coordinator: Coordinator, asker: PartitionEntry, request: bytes) -> N
     if head.partition != partition.prefix:
         node = coordinator.exchange.evidence(vouched.node, head, head.vouched_note.to_bytes())
         partition.store.write(partial(_count, node, asker.replica, partition.entry))
+        if partition.store.write(partial(_brings_back_erased, node, asker.replica)):
+            partition.store.scrub()
 
 
 def _count(node: ForeignNode, replica: str, own: PartitionEntry, transaction: Transaction) -> None:
     is_new = transaction.foreign.entry(node.header.ref) is None
     if is_new and _is_seconded(transaction, f"vouched {node.header.ref}", replica, own):
         transaction.foreign.keep(node)
+
+
+def _brings_back_erased(node: ForeignNode, replica: str, transaction: Transaction) -> bool:
+    """A slow replica may vouch after the erasure. Only once, or a liar could keep spools empty."""
+    entry, name = transaction.foreign.entry(node.header.ref), f"late {replica} {node.header.ref}"
+    if entry is None or transaction.foreign.evidence(entry.position).body == node.body:
+        return False
+    is_first = not transaction.meta.get(name)
+    transaction.meta.set(name, "yes")
+    return is_first
 
 
 def _is_seconded(transaction: Transaction, name: str, replica: str, own: PartitionEntry) -> bool:
