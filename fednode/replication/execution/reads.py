@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 
 from google.protobuf.message import Message
 
-from fednode.errors import CutOff, FednodeError, Overloaded
+from fednode.errors import CutOff, FednodeError
 from fednode.replication.answers import failure_of
 from fednode.replication.execution.store import ReplicaStore, View
 from fednode.v1 import replica_pb2 as wire
 
 _ANSWER_BYTES = 2**20
-_MOST_OPEN = 512
+# Each has a connection to the store, and its file descriptors.
+_MOST_OPEN = 128
 _IDLE_SECONDS = 120.0
 
 
@@ -70,10 +71,8 @@ class Reads:
                 for page in reading.pages:
                     answer.pages.append(page.SerializeToString(deterministic=True))
                     if (size := size + len(answer.pages[-1])) >= _ANSWER_BYTES:
-                        answer.cursor, answer.height = (
-                            self._keep(reading),
-                            view.height if view else 0,
-                        )
+                        answer.height = view.height if view else 0
+                        answer.cursor = self._keep(reading)
                         break
         except FednodeError as error:
             answer.failure.CopyFrom(failure_of(error))
@@ -83,9 +82,11 @@ class Reads:
         return answer
 
     def _keep(self, reading: _Reading) -> bytes:
+        """The longest idle gives way, or a liar that replayed one read would block all others."""
         with self._lock:
-            if len(self._open) >= _MOST_OPEN:
-                raise Overloaded(f"{_MOST_OPEN} long answers are already being read")
             reading.used = time.monotonic()
             self._open[cursor := os.urandom(16)] = reading
+            surplus = [self._open.pop(at) for at in [*self._open][:-_MOST_OPEN]]
+        for one in surplus:
+            one.end()
         return cursor
