@@ -19,6 +19,8 @@ OWN_EVENT = "own-event"
 SENT = "sent"
 HEADER = "header"
 KEY = "key"
+# The files of a replica that has not confirmed the erasure.
+REPLICA = "replica"
 # The node's fields could not be searched.
 DAMAGED = "damaged"
 # The refusals that one proposal may name in `repeats`.

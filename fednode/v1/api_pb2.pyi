@@ -3166,6 +3166,7 @@ class EraseResponse(_message.Message):
     RECORDS_FIELD_NUMBER: _builtins.int
     STILL_HELD_FIELD_NUMBER: _builtins.int
     MORE_HELD_FIELD_NUMBER: _builtins.int
+    UNCONFIRMED_REPLICAS_FIELD_NUMBER: _builtins.int
     more_held: _builtins.int
     """How many more there are."""
     @_builtins.property
@@ -3176,16 +3177,21 @@ class EraseResponse(_message.Message):
     def still_held(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Nodes at this peer in which an erased value still appears: at most 1,000. EraseFields lists all."""
 
+    @_builtins.property
+    def unconfirmed_replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Replicas whose files may still hold the values, each as PREFIX:NAME."""
+
     def __init__(
         self,
         *,
         records: _abc.Iterable[_builtins.bytes] | None = ...,
         still_held: _abc.Iterable[_builtins.str] | None = ...,
         more_held: _builtins.int = ...,
+        unconfirmed_replicas: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["more_held", b"more_held", "records", b"records", "still_held", b"still_held"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["more_held", b"more_held", "records", b"records", "still_held", b"still_held", "unconfirmed_replicas", b"unconfirmed_replicas"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -3307,13 +3313,13 @@ class ErasurePlace(_message.Message):
     SPAN_FIELD_NUMBER: _builtins.int
     LATE_FIELD_NUMBER: _builtins.int
     ref: _builtins.str
-    """Empty for a span that waits for its parent."""
+    """Empty for a replica, and for a span that waits for its parent."""
     run: _builtins.str
     field: _builtins.str
     where: _builtins.str
-    """field, own-event, sent, header, key or damaged. Only the first can be erased."""
+    """field, own-event, sent, header, key, damaged or replica. Only the first can be erased."""
     partition: _builtins.str
-    """For `sent`, the partition that the field was handed to."""
+    """For `sent`, the partition that the field was handed to. For `replica`, PREFIX:NAME."""
     span: _builtins.str
     late: _builtins.bool
     """It is in the result of a step that was running at an erasure, and only may hold the value."""

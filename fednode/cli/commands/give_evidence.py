@@ -260,6 +260,8 @@ def _erasure_lines(result: Erasure, target: str, preview: bool) -> Iterator[str]
         yield from map(_remaining_line, result.remaining)
     if any(one.where == "field" for one in result.remaining):
         yield "To erase the fields among them too, run the command with --with-copies."
+    if any(one.where == "replica" for one in result.remaining):
+        yield "Once `fednode status` shows each replica as ok, run the same command again."
     if result.in_policies:
         yield (
             f"A policy's text has the value of {', '.join(result.in_policies)}. "
@@ -283,6 +285,8 @@ def _erasure_lines(result: Erasure, target: str, preview: bool) -> Iterator[str]
 
 
 def _remaining_line(one: ErasurePlace) -> str:
+    if one.where == "replica":
+        return f"  {one.partition}: the files of this replica, which has not confirmed"
     source = f". It has a value from the field {one.field}" if one.field else ""
     where = _WHERE.get(one.where, "{where} {field}").format(**asdict(one), source=source)
     late = ". It came after the erasure, so it may hold the value" if one.late else ""

@@ -12,7 +12,8 @@ from google.protobuf.message import Message
 from fednode.errors import NotWithReplicas
 from fednode.replication import handling
 from fednode.replication.client.quorum import Quorum
-from fednode.replication.packets import key_of_token, new_secret, public_text
+from fednode.replication.packets import SignedPacket, key_of_token, new_secret, public_text
+from fednode.rpc.api_values import REPLICA
 from fednode.rpc.credentials import AccessToken, Credential
 from fednode.rpc.long_waits import LONGEST_WAIT_SECONDS
 from fednode.rpc.methods import method_for
@@ -49,6 +50,8 @@ class QuorumConnection:
         if isinstance(request, api.WaitRequest) and request.milliseconds:
             waited = min(request.milliseconds / 1000, LONGEST_WAIT_SECONDS)
             quorum.watch(quorum.sign(method, data), waited)
+        if method in handling.ERASURES:
+            return self._erase(request, quorum.sign(method, data), seconds)
         if method in handling.WRITES:
             return quorum.write(quorum.sign(method, data), seconds)
         if method in handling.READS:
@@ -60,6 +63,21 @@ class QuorumConnection:
             return own_word(quorum, request)
         why = handling.REFUSED.get(method, "they do not know this call")
         raise NotWithReplicas(f"the replicas of {quorum.partition} do not serve {method}: {why}")
+
+    def _erase(
+        self, request: Message, packet: SignedPacket, seconds: float | None
+    ) -> Iterator[bytes]:
+        """A replica answers only once this erasure, and every earlier one, has left its files."""
+        pages, unconfirmed = self.quorum.write_to_all(packet, seconds)
+        names = [f"{self.quorum.partition}:{name}" for name in unconfirmed]
+        places = (api.ErasurePlace(where=REPLICA, partition=name) for name in names)
+        more = (
+            api.EraseResponse(unconfirmed_replicas=names)
+            if isinstance(request, api.EraseRequest)
+            else api.EraseFieldsResponse(remaining=places)
+        )
+        # Messages merge when their bytes are joined.
+        yield from (*pages[:-1], pages[-1] + more.SerializeToString())
 
     def _new_token(self, method: str, data: bytes) -> Iterator[bytes]:
         """Its secret is made here, and no replica ever sees it."""

@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from copy import copy
 from functools import partial
+from itertools import islice
 from typing import TypeVar
 
 from fednode.errors import Closed, CutOff, FednodeError, NoAnswer, ReplicasAway, UnpinnedCertificate
@@ -38,6 +39,7 @@ _STRAGGLER_SECONDS = 1.0
 _SILENCE_SECONDS, _HEALTH_SECONDS = 4.0, 3.0
 _PAUSE_SECONDS = 0.05
 _ROSTER_SECONDS = 1.0
+_CONFIRMING_SECONDS, _REDIAL_SECONDS = 5.0, 0.25
 _SHAPE_SALT = os.urandom(32).hex()
 
 
@@ -77,6 +79,14 @@ class Quorum:
 
     def write(self, packet: SignedPacket, seconds: float | None = None) -> Iterator[bytes]:
         return self.pages(self._agreed(lambda: packet, seconds, in_order=True))
+
+    def write_to_all(
+        self, packet: SignedPacket, seconds: float | None = None
+    ) -> tuple[list[bytes], list[str]]:
+        """Its pages, and the replicas that have not given the same a little after the quorum."""
+        backers = self._agreed(lambda: packet, seconds, in_order=True, wants_all=True)
+        confirmed = {line.name for line in backers}
+        return [*self.pages(backers)], [one.name for one in self.lines if one.name not in confirmed]
 
     def read(self, method: str, request: bytes, seconds: float | None = None) -> Iterator[bytes]:
         """Each try is a new packet, since a replica answers it only at its place in the order."""
@@ -127,7 +137,12 @@ class Quorum:
             line.connection.close()
 
     def _agreed(
-        self, packet: Callable[[], SignedPacket], seconds: float | None, *, in_order: bool
+        self,
+        packet: Callable[[], SignedPacket],
+        seconds: float | None,
+        *,
+        in_order: bool,
+        wants_all: bool = False,
     ) -> Backers:
         is_write, deadline = in_order, time.monotonic() + (seconds or PATIENCE_SECONDS)
         while True:
@@ -147,6 +162,8 @@ class Quorum:
                     if not said.waits:
                         votes.add(line, said.answer)
                 if len(votes.most) >= self.needed:
+                    if wants_all and not answer_of(votes.most).HasField("failure"):
+                        self._hear_the_rest(packet(), poll, votes)
                     return votes.most
                 if len(absent) > self.liars:
                     break
@@ -165,6 +182,24 @@ class Quorum:
                 raise self.away(f"only {len(votes.most)} gave the same answer in time")
             time.sleep(_PAUSE_SECONDS if in_order else 0)
             in_order = True
+
+    def _hear_the_rest(
+        self, packet: SignedPacket, poll: Poll[wire.AskResponse], votes: Votes
+    ) -> None:
+        """The calls that are under way count first, since a later erasure drops a kept answer."""
+        deadline = time.monotonic() + _CONFIRMING_SECONDS
+        request = wire.AskRequest(packet=packet.raw, manifest_version=self.manifest_version)
+        while (left := deadline - time.monotonic()) > 0:
+            self.check_open()
+            if not (silent := [one for one in self.lines if one.name not in votes.voters]):
+                return
+            if not poll.left:
+                time.sleep(_REDIAL_SECONDS)
+                poll = poll_each(silent, lambda line: line.ask(request, _CONFIRMING_SECONDS))
+            poll.patience = left
+            for line, said in islice(poll, 1):
+                if isinstance(said, wire.AskResponse) and not said.waits:
+                    votes.add(line, said.answer)
 
     def _while_alive(self, poll: Poll[T]) -> Iterator[tuple[ReplicaLine, T | FednodeError]]:
         """A long silence is a slow answer, unless more than f do not answer a health check."""

@@ -29,6 +29,10 @@ class Votes:
         return sum(map(len, self._by_meaning.values()))
 
     @property
+    def voters(self) -> set[str]:
+        return {line.name for backers in self._by_meaning.values() for line in backers}
+
+    @property
     def most(self) -> Backers:
         return max(self._by_meaning.values(), key=len, default={})
 

@@ -94,6 +94,7 @@ class Executor:
         if not (self._persist(carry_out) and done):
             return False
         (result,) = done
+        # Before any answer, which a client takes to mean that these files are clean.
         if result.has_erased and not self._persist(lambda _: self._destroy_through(block.height)):
             return False
         for listener in self.listeners:

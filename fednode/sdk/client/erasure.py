@@ -17,14 +17,14 @@ from fednode.v1 import api_pb2 as api
 
 @dataclass(frozen=True)
 class ErasurePlace:
-    # Empty for a span that waits for its parent, which `span` then names.
+    # Empty for a replica, and for a span that waits for its parent, which `span` then names.
     ref: str
     run: str
     # For a header or a key, a field whose value stands in it.
     field: str
-    # field, own-event, sent, header, key or damaged. Only the first can be erased.
+    # field, own-event, sent, header, key, damaged or replica. Only the first can be erased.
     where: str
-    # For `sent`, the partition that the field was handed to.
+    # For `sent`, the partition that the field was handed to. For `replica`, PREFIX:NAME.
     partition: str
     span: str
     # It is in the result of a step that was running at an erasure, and only may hold the value.
@@ -58,7 +58,7 @@ class Erasure:
 
     @property
     def complete(self) -> bool:
-        """No copy is known to remain, here or at another partition."""
+        """No copy is known to remain, here, at a replica or at another partition."""
         return not self.remaining and not self.confined_to
 
 

@@ -1,6 +1,8 @@
 """Replicas that fall behind, lose their disks or diverge. Each test goes on from the last."""
 
+import json
 import sqlite3
+import subprocess
 import sys
 import threading
 from contextlib import closing
@@ -150,18 +152,30 @@ def test_one_that_was_down_across_an_erasure_is_rebuilt_without_the_value(server
     settled(servers)
     servers.stop(THIRD, kill=True)
     assert files_holding(servers[THIRD], [value.encode()])
-    bank.erase(node, ["account", "history"])
+    erase = "erase", node.ref, "--field", "account", "--field", "history", "-C", servers[BANK]
+    left = bank.erase(node, ["account", "history"])
+    assert not left.complete
+    assert [(one.where, one.partition) for one in left.remaining] == [("replica", THIRD)]
+    told = cli(*erase)
+    assert (told.returncode, f"  {THIRD}: the files" in told.stdout) == (3, True)
     servers.start(THIRD)
-    settled(servers)
-    eventually(lambda: said(servers, THIRD, "is rebuilt"), PATIENCE)
-    eventually(lambda: not holders(servers, value), PATIENCE)
+    eventually(lambda: bank.erase(node, ["account", "history"]).complete, PATIENCE)
+    assert not holders(servers, value)
+    assert said(servers, THIRD, "is rebuilt")
+    told = cli(*erase, "--json")
+    assert (told.returncode, json.loads(told.stdout)["complete"]) == (0, True)
+
+
+def cli(*words):
+    command = [sys.executable, "-m", "fednode", *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
 def holders(servers, value):
     try:
         return files_holding(servers[BANK], [value.encode()])
-    except FileNotFoundError as error:
-        return [error.filename]
+    except FileNotFoundError:
+        return holders(servers, value)
 
 
 def test_a_lost_disk_is_rebuilt_under_load_and_then_makes_a_quorum(servers, bank):
