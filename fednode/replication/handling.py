@@ -43,6 +43,7 @@ READS = frozenset(
         "ListTokens",
         "ListTotals",
         "CountRefusals",
+        "ReadAccessLog",
     }
 )
 # They rest on what each replica has heard from other members, so honest answers may differ.
@@ -55,7 +56,6 @@ OWN_WORDS = frozenset(
         "Vet",
         "FindAnchors",
         "ExportFork",
-        "ReadAccessLog",
     }
 )
 _REBUILT = "a replica is rebuilt from the others, and never restored or recovered"

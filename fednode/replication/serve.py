@@ -15,9 +15,10 @@ from fednode.daemon.process_tuning import tune_process
 from fednode.daemon.rounds import repeat
 from fednode.daemon.serve import Announce, serving_metrics
 from fednode.errors import Draining, FednodeError
-from fednode.peer.api.evidence import Auditor, AuditService
+from fednode.peer.api.evidence import Auditor
 from fednode.peer.directory import PeerDirectory
 from fednode.replication.execution.own_packets import DROP_SUMS
+from fednode.replication.federating.audit import ReplicaAuditService
 from fednode.replication.federating.service import OtherMembersService
 from fednode.replication.members.retirement import end_when_retired
 from fednode.replication.rebuilding import rebuild
@@ -111,13 +112,14 @@ def _listening(replica: OpenReplica) -> Iterator[None]:
         return Auditor(partition.access.grant(server.bearer(context)), context.peer())
 
     service = ReplicaService(replica)
+    audit = ReplicaAuditService(coordinator, _AUDIT_SECONDS, replica.own, replica.executor.results)
     for_peers = [
         Binding(methods.PEER, OtherMembersService(coordinator), pinned),
         Binding(_SERVICES["SiblingService"], SiblingService(replica), pinned),
     ]
     for_clients = [
         Binding(_SERVICES["ReplicaService"], service, lambda c: service.identify(server.bearer(c))),
-        Binding(methods.AUDIT, AuditService(coordinator, _AUDIT_SECONDS), auditor),
+        Binding(methods.AUDIT, audit, auditor),
     ]
     with ExitStack() as stack:
         metrics = stack.enter_context(serving_metrics(replica))

@@ -164,6 +164,9 @@ class AuditService(Service):
         asked = json.dumps({"targets": targets, "count": len(ask.targets), "show": ask.show[:20]})
         now = self.coordinator.world.clock()
         access = LoggedAccess(now, auditor.grant.position, auditor.client, asked, nodes, error)
+        self._keep(auditor.grant.header.ref, access)
+
+    def _keep(self, grant: Ref, access: LoggedAccess) -> None:
         self.coordinator.partition.store.write(lambda tables: tables.accesses.add(access))
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 
-from fednode.errors import Erased, FednodeError, NoAnswer, StorageFailure
+from fednode.errors import Erased, FednodeError, Forbidden, NoAnswer, StorageFailure
 from fednode.graph.times import format_time
 from fednode.replication import handling
 from fednode.replication.answers import failure_of
@@ -143,8 +143,10 @@ class Blocks:
     def _run(self, packet: SignedPacket, content: wire.Packet, answer: wire.Answer) -> None:
         if content.method in self.own:
             servers = self.api.coordinator.partition.entry.servers
-            for asker in (one for one in servers if one.log_key.public == packet.key):
-                self.own[content.method](asker, content.request)
+            asker = next((one for one in servers if one.log_key.public == packet.key), None)
+            if asker is None:
+                raise Forbidden("no replica that still serves has signed this")
+            self.own[content.method](asker, content.request)
         elif content.method in handling.WRITES:
             for page in self.api.pages(packet):
                 answer.pages.append(page.SerializeToString(deterministic=True))

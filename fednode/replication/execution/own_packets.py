@@ -7,7 +7,7 @@ from functools import partial
 
 from fednode.federation.coordinator import Coordinator
 from fednode.partition.census import LAST_CENSUS, take_census
-from fednode.replication.execution import manifests
+from fednode.replication.execution import accesses, manifests
 from fednode.rpc.handlers import parse
 from fednode.store.tables.foreign import ForeignNode
 from fednode.store.transaction import Tables, Transaction
@@ -23,6 +23,7 @@ Handler = Callable[[PartitionEntry, bytes], None]
 def handlers_for(coordinator: Coordinator) -> dict[str, Handler]:
     partition = coordinator.partition
     return {
+        accesses.ACCESS: partial(accesses.keep, partition),
         CENSUS: partial(_census, coordinator),
         DROP_SUMS: lambda _asker, _request: partition.destroy_spent_sums(),
         VOUCH: partial(_vouch, coordinator),

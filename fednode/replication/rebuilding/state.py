@@ -40,6 +40,7 @@ AS_STORED = (
     "replies",
     "tokens",
     "grants",
+    "accesses",
     "held_spans",
     "arrivals",
     "sums",
@@ -49,8 +50,8 @@ AS_STORED = (
 RESHAPED = ("meta", "foreign_heads", "foreign_nodes", "bodies")
 # How one store holds its bodies.
 PHYSICAL = ("revisions", "pieces", "shares", "extents", "discards")
-# What one replica has heard, signed or served. A rebuild leaves it.
-LOCAL = ("anchors", "watched_logs", "forks", "accesses", "timestamps")
+# What one replica has heard or signed. A rebuild leaves it.
+LOCAL = ("anchors", "watched_logs", "forks", "timestamps")
 
 # The same in `meta`. Any other name is shared, so a mistake here fails a rebuild and loses nothing.
 _LOCAL_NAMES = (schema.STORE_ID, "opened", "write probe", "marks backups")

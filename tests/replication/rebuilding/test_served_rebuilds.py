@@ -139,6 +139,8 @@ def test_replicas_have_one_state_though_one_was_down_and_caught_up(servers, bank
     bank.erase(job.lineage, ["name"])
     bank.erase(f"{BANK}/work/1", ["account", "amount"], with_copies=True)
     bank.commit(wire("work/3", 9))
+    places = {"trust": servers[BANK] / FEDERATION, "out": tmp_path / "fetched"}
+    fednode.fetch(f"{BANK}/work/2", grants=[tmp_path / "2.grant"], **places)
     bank.status(), bank.totals(), bank.count_refusals(), bank.tokens(), list(bank.runs())
     filled = {table for table, _ in settled(servers)}
     # Replicas take no spans, and only a reply to the bank's own delegation is filed.

@@ -7,7 +7,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from fednode.replication.client.own_words import access_log, anchors, bundles, manifests, status
+from fednode.replication.client.own_words import anchors, bundles, manifests, status
 from fednode.replication.client.quorum import Quorum
 from fednode.rpc.methods import method_for
 
@@ -19,7 +19,6 @@ RULES: dict[str, Callable[[Quorum, Any], Iterable[Message]]] = {
     "Disclose": bundles.disclose,
     "ExportFork": bundles.fork_proof,
     "Vet": manifests.vet,
-    "ReadAccessLog": access_log.union,
 }
 
 
