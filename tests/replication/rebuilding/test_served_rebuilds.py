@@ -161,9 +161,9 @@ def test_one_that_was_down_across_an_erasure_is_rebuilt_without_the_value(server
     told = cli(*erase)
     assert (told.returncode, f"  {THIRD}: the files" in told.stdout) == (3, True)
     servers.start(THIRD)
+    eventually(lambda: said(servers, THIRD, "is rebuilt"), PATIENCE)
     eventually(lambda: bank.erase(node, ["account", "history"]).complete, PATIENCE)
     assert not holders(servers, value)
-    assert said(servers, THIRD, "is rebuilt")
     told = cli(*erase, "--json")
     assert (told.returncode, json.loads(told.stdout)["complete"]) == (0, True)
 
