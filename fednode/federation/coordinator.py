@@ -8,7 +8,7 @@ from functools import partial
 
 from fednode.errors import BadManifest, Untrusted
 from fednode.federation.anchoring.anchoring import Anchoring
-from fednode.federation.anchoring.foreign_parents import back_with, drop_disowned
+from fednode.federation.anchoring.foreign_parents import ParentBacking, drop_disowned
 from fednode.federation.anchoring.newest import AnchorBook
 from fednode.federation.anchoring.signer import HeadSigner
 from fednode.federation.background_errors import LAST_SEEN
@@ -56,6 +56,7 @@ class Coordinator:
         self.book = AnchorBook(partition, self.rumours, self.forks, sightings)
         self.anchoring = self._new_anchoring()
         self.exchange = self._new_exchange()
+        self._backing = ParentBacking(partition, contacts)
         self.gossip = Gossip(self.rumours, self.learn, contacts, world)
         # By name, what last went wrong with each sink outside the federation, or nothing.
         self.sinks: dict[str, str] = {}
@@ -130,17 +131,13 @@ class Coordinator:
 
     def back_foreign_parents(self) -> None:
         """Before a disclosure: asks the owners in reach for the anchors that it would lack."""
-        with self.partition.store.reading() as tables:
-            origins = set(tables.foreign.unwitnessed_origins())
 
         def refresh(owner: PartitionEntry) -> None:
             self.gossip.exchange(owner)
             self._reconcile(owner)
 
-        owners = [
-            one for one in self.others if one.origin in origins and self.contacts.is_due(one.prefix)
-        ]
-        self._with_each(owners, refresh)
+        owners = self._backing.wanting(self.others)
+        self._with_each([one for one in owners if self.contacts.is_due(one.prefix)], refresh)
 
     def _with_each(
         self, owners: Sequence[PartitionEntry], compare: Callable[[PartitionEntry], None]
@@ -185,8 +182,8 @@ class Coordinator:
         for heads in list(self._hearsay.pop(owner.origin, {}).values()):
             for head in heads:
                 self.watcher.accept(owner, head, {})
-        while witnessed and back_with(witnessed, owner, self.partition.store, self.contacts):
-            pass
+        if witnessed:
+            self._backing.back_with(witnessed, owner)
 
     def learn(self, rumour: rpc.Rumour, relay: str) -> None:
         federation = self.partition.federation

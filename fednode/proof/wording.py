@@ -220,8 +220,8 @@ GAPS = {
     ),
     "replaced-signers": (
         "The keys that signed a head of {owner} have since been replaced, and only their word ties "
-        "it to today's log. Whoever has the old keys could have made it. Ask {owner} for a new "
-        "bundle."
+        "it to today's log. Whoever has the old keys could have made it. Ask for a new bundle, "
+        "made while its peer can reach {owner}."
     ),
     "not-extended": (
         "This file does not prove that the node lies on the history of {detail}. {owner} may have "

@@ -208,6 +208,7 @@ def as_daemons_do(tables):
     foreign.set_later_anchor(origin, 1, LaterAnchor(b"", []))
     foreign.later_anchor(origin, 1)
     foreign.later_anchors(origin)
+    foreign.backed_heads(origin, 0, 2, 1)
     foreign.drop_later_anchor(origin, b"")
     heads.put_watch(origin, WatchedHeads())
     heads.put_fork(origin, b"")

@@ -122,6 +122,18 @@ class Foreign:
         )
         return [row[0] for row in self._session.all(sql, (origin, up_to, limit))]
 
+    def backed_heads(
+        self, origin: str, after: int, below: int, limit: int
+    ) -> list[tuple[int, bytes, bytes]]:
+        """The size, note and later anchor of each, smallest first."""
+        sql = (
+            "SELECT size, note, anchor FROM foreign_heads "
+            "WHERE origin = ? AND size > ? AND size < ? AND anchor IS NOT NULL "
+            "ORDER BY size LIMIT ?"
+        )
+        rows = self._session.all(sql, (origin, after, below, limit))
+        return [(row[0], row[1], row[2]) for row in rows]
+
     def later_anchor(self, origin: str, size: int) -> LaterAnchor | None:
         row = self._session.one(
             "SELECT anchor, consistency FROM foreign_heads "

@@ -109,6 +109,27 @@ def test_a_run_spans_every_change_and_verifies_from_version_1(running):
         assert report.verdict == "verified", (bundle, report.findings)
 
 
+def test_old_parents_are_backed_again_after_a_rotation_and_kept_until_then(running):
+    def gaps():
+        bundle = running.root / "after.fedproof"
+        assert not running.ask(BANK, "disclose", RUN, out=bundle).lacking
+        report = fednode.verify(bundle, trust=running[BANK] / "federation.txt", expect=RUN)
+        assert report.verdict == "verified", report.findings
+        return {one.code for one in report.not_checked} & {"replaced-signers", "unwitnessed-parent"}
+
+    eventually(lambda: not gaps())
+    # So the anchor behind the first parent is not the head that the manifest will record.
+    running.work()
+    command("key", "rotate", "log", "-C", running[VENDOR])
+    running.draft(VENDOR)
+    running.sign(*running.listed)
+    running.stop(VENDOR, kill=True)
+    command("federation", "join", running.next, "-C", running[BANK])
+    assert "replaced-signers" in gaps()
+    running.serve(VENDOR)
+    eventually(lambda: not gaps())
+
+
 def test_a_stolen_log_key_counts_only_up_to_its_recorded_head(running):
     stolen = running.directory(VENDOR).log_signer(Federation.read(running.manifest).entry(VENDOR))
     good = running.ask(VENDOR, "anchor")
