@@ -17,6 +17,7 @@ StrPath = str | os.PathLike[str]
 
 # The settings, whose file marks a directory as a peer's.
 CONFIG = "fednode.toml"
+GATEWAY_CONFIG = "gateway.toml"
 # Only a replica's directory has it.
 ENGINE_KEY = "keys/engine.key"
 

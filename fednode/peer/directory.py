@@ -21,7 +21,15 @@ from fednode.errors import (
     NotWithReplicas,
 )
 from fednode.file_writing import lock_file, sync_directory, write_file
-from fednode.files import CONFIG, ENGINE_KEY, StrPath, has_file, is_replica, read_text
+from fednode.files import (
+    CONFIG,
+    ENGINE_KEY,
+    GATEWAY_CONFIG,
+    StrPath,
+    has_file,
+    is_replica,
+    read_text,
+)
 from fednode.graph.names import check_partition
 from fednode.peer.certificates import for_hosts, new_certificate, new_tls_key, pem_of
 from fednode.peer.config import WEB_CERTIFICATE, WEB_KEY, Config, WebConfig
@@ -79,7 +87,14 @@ class PeerDirectory:
         if is_home_of_replicas(folder):
             raise NotWithReplicas(
                 f"{path} is a replicated partition, which no one process can open",
-                remedy="Serve its replicas, and use `fednode.connect`.",
+                remedy="For `serve` or `fsck`, give a replica's directory, as in "
+                f"-C {Path(path) / 'replica-1'}. A program uses `fednode.connect`.",
+            )
+        if has_file(folder, GATEWAY_CONFIG) and not has_file(folder, CONFIG):
+            raise NotAPeer(
+                f"{path} is a gateway's directory, not a peer's",
+                remedy=f"To serve it, run `fednode gateway serve -C {path}`. "
+                "For anything else, give the partition's home or a token file.",
             )
         if not has_file(folder, CONFIG):
             raise NotAPeer(f"{path} is not a peer's directory: it has no {CONFIG}")

@@ -152,7 +152,12 @@ def _listening(replica: OpenReplica) -> Iterator[None]:
 def _ailment(replica: OpenReplica) -> str:
     if replica.wants_snapshot or not replica.executor.has_state or replica.engine is None:
         return "it is being rebuilt"
-    return replica.coordinator.signer.frozen or replica.executor.problem or replica.engine.problem
+    own = replica.coordinator.signer.frozen or replica.executor.problem or replica.engine.problem
+    needed = replica.coordinator.partition.entry.log_key.needed
+    able = 1 + sum(not one.is_rebuilding for one in replica.siblings.answering)
+    if not own and able < needed:
+        return f"it reaches no quorum, only {able} of the {needed} replicas that must agree"
+    return own
 
 
 def _follow_siblings(replica: OpenReplica) -> None:

@@ -40,7 +40,7 @@ class ReplicaService(Service):
 
     def identify(self, shown: str) -> str:
         if not self.replica.executor.has_state:
-            raise Unreachable(f"{self.replica.name} is being rebuilt")
+            raise Unreachable(f"{self.replica.name} is being rebuilt", cause=handling.REBUILDING)
         self.replica.coordinator.partition.access.caller(shown)
         return shown
 

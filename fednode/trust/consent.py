@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from fednode.errors import BadManifest, BadSignature
@@ -28,15 +28,15 @@ class Consent:
     def tally(self, note: Note) -> Tally:
         """Goes by the lines' names and ids. `verified` checks the signatures themselves."""
         claimed = {(line.name, line.key_id) for line in note.lines}
-        signed = frozenset(
-            key
+        given = {
+            key: sum((one.name, one.id) in claimed for one in key.members)
             for key in self.voters | self.required
-            if sum((one.name, one.id) in claimed for one in key.members) >= key.needed
-        )
+        }
+        signed = frozenset(key for key in given if given[key] >= key.needed)
         missing = self.required - signed
         majority = len(self.voters) // 2 + 1 if self.voters else 0
         short = max(majority - len(self.voters & (signed | missing)), 0)
-        return Tally(signed, missing, short, self.voters - signed - missing)
+        return Tally(signed, missing, short, self.voters - signed - missing, given)
 
     def verified(self, note: Note) -> Note:
         """The note with only the lines that count, each of them checked."""
@@ -62,6 +62,8 @@ class Tally:
     # Beyond the missing ones, this many of `undecided` must sign to make a majority.
     votes_short: int
     undecided: frozenset[VerifierKey]
+    # How many of each key's members have signed.
+    given: Mapping[VerifierKey, int]
 
     @property
     def complete(self) -> bool:
@@ -72,7 +74,8 @@ class Tally:
 
         def name_of(key: VerifierKey) -> str:
             if key.needed > 1:
-                return f"{key.needed} replicas of {key.name.partition('/_')[0]}"
+                left, more = key.needed - self.given[key], "more " if self.given[key] else ""
+                return f"{left} {more}replica{'s' * (left > 1)} of {key.name.partition('/_')[0]}"
             # While an admin key rotates, its member signs with two keys.
             return key.name if keys_of[key.name] == 1 else str(key)
 

@@ -75,7 +75,11 @@ def test_a_home_joins_only_through_running_replicas(home):
 def test_a_replacement_needs_three_replicas_which_sign_no_rival(home):
     draft = replacement(home, "replica-5")
     waiting = [sign(home, number, draft).waiting_for for number in (2, 3, 4)]
-    assert waiting == [f"3 replicas of {BANK}, {BANK}"] * 2 + [BANK]
+    assert waiting == [
+        f"2 more replicas of {BANK}, {BANK}",
+        f"1 more replica of {BANK}, {BANK}",
+        BANK,
+    ]
     with pytest.raises(errors.BadManifest, match="already signed another version 2"):
         sign(home, 2, replacement(home, "replica-6"))
 

@@ -252,7 +252,7 @@ def test_a_replica_is_replaced_while_commits_go_on(site, bank, vendor, tmp_path)
         cli("replicas", "replace", "replica-1", new / "replica.json", "--out", draft, "-C", home)
         for signer in (BANK, VENDOR, TWO, THREE):
             cli("federation", "sign", draft, "-C", site[signer])
-        assert "3 replicas of" in cli("federation", "join", draft, "-C", home, expect=2).err
+        assert "1 more replica of" in cli("federation", "join", draft, "-C", home, expect=2).err
         assert "no signature" in cli("federation", "sign", draft, "-C", new, expect=2).err
         cli("federation", "sign", draft, "-C", site[ONE])
         assert "together" in cli("federation", "join", draft, "-C", site[TWO], expect=2).err

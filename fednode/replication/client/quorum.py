@@ -41,6 +41,11 @@ _PAUSE_SECONDS = 0.05
 _ROSTER_SECONDS = 1.0
 _CONFIRMING_SECONDS, _REDIAL_SECONDS = 5.0, 0.25
 _SHAPE_SALT = os.urandom(32).hex()
+_MAY_BE_STORED = "The write may still be stored, and a step then counts toward totals"
+_RESEND = (
+    "Once enough replicas are back, resend it with the same key, or find and resolve it as "
+    "docs/how-to/operate/replicas-runbook.md says. `fednode status` says which are away."
+)
 
 
 class Quorum:
@@ -78,7 +83,10 @@ class Quorum:
         return SignedPacket.sign(content, self.partition, self._key)
 
     def write(self, packet: SignedPacket, seconds: float | None = None) -> Iterator[bytes]:
-        return self.pages(self._agreed(lambda: packet, seconds, in_order=True))
+        try:
+            return self.pages(self._agreed(lambda: packet, seconds, in_order=True))
+        except ReplicasAway as error:
+            raise ReplicasAway(f"{error}. {_MAY_BE_STORED}", remedy=_RESEND) from None
 
     def write_to_all(
         self, packet: SignedPacket, seconds: float | None = None

@@ -12,7 +12,7 @@ import msgspec
 from fednode import ports
 from fednode.errors import BadFile, InvalidInput, NotFound, NotWithReplicas
 from fednode.file_writing import make_folder, write_file
-from fednode.files import StrPath, has_file
+from fednode.files import GATEWAY_CONFIG, StrPath, has_file
 from fednode.peer.config import Config, OverloadConfig, WebConfig
 from fednode.peer.directory import GITIGNORE, KEYS, PeerDirectory, advertised
 from fednode.peer.https.web_access import WebAccess, web_access
@@ -52,7 +52,7 @@ class _Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 class GatewayDirectory(PeerDirectory):
     """It has only what a peer's web port needs, and keeps that as a peer does."""
 
-    config_name = "gateway.toml"
+    config_name = GATEWAY_CONFIG
 
     @classmethod
     def load(cls, path: StrPath) -> GatewayDirectory:

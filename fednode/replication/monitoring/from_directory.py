@@ -10,7 +10,7 @@ from fednode.federation.transport import GrpcTransport
 from fednode.peer.admin.manifest import listed_in
 from fednode.peer.directory import PeerDirectory
 from fednode.peer.parallel_calls import ThreadedFanOut
-from fednode.replication.client.own_words.status import status_from
+from fednode.replication.client.own_words.status import SERVE_EACH, status_from
 from fednode.trust.manifest import PartitionEntry
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import replica_pb2 as wire
@@ -37,7 +37,7 @@ def status_in(directory: PeerDirectory) -> api.StatusResponse:
     if not said:
         raise Unreachable(
             f"no replica of {entry.prefix} answers: {failed.get(directory.config.replica.name)}",
-            remedy="Run `fednode serve` in each replica's directory.",
+            remedy=SERVE_EACH,
         )
     names = [one.name for one in entry.replicas]
     return status_from(entry.prefix, names, said, failed, entry.lying_replicas)

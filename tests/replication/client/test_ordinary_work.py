@@ -283,6 +283,10 @@ def test_a_replica_that_hangs_stops_neither_calls_nor_a_fork(bank, replicas):
     assert (child.exitcode, len(list(bank.query(f"{BANK}/child")))) == (0, 1)
 
 
+def health_of(place):
+    return cli("health", "--timeout", 60, "-C", place, expect=None).out
+
+
 def test_status_health_and_metrics_show_each_replica(bank, replicas):
     for place in (replicas.home, replicas.home / "replica-2"):
         eventually(
@@ -290,7 +294,7 @@ def test_status_health_and_metrics_show_each_replica(bank, replicas):
                 cli("status", "-C", place, expect=None).out.count(": ok, height") == 4
             )
         )
-        assert cli("health", "--timeout", 60, "-C", place).out == "healthy\n"
+        eventually(lambda place=place: health_of(place) == "healthy\n")
     with urllib.request.urlopen(f"http://{replicas.metrics}/metrics") as answer:
         text = answer.read().decode()
     assert text.count("fednode_replica_height{") == 4
@@ -336,7 +340,9 @@ def test_all_logs_are_equal_and_two_replicas_commit_nothing(bank, replicas, tmp_
     assert away.value.retryable
     assert [one["state"] for one in status["replicas"]] == ["ok"] * 2 + ["unreachable"] * 2
     assert status["problems"][0].startswith("nothing can be committed")
-    assert "2 are ready" in cli("health", "-C", replicas.home, expect=1).out
+    assert "may still be stored" in str(away.value)
+    assert "3 replicas are needed" in cli("health", "-C", replicas.home, expect=1).out
+    eventually(lambda: "no quorum, only 2 of the 3" in health_of(replicas.home / "replica-1"))
     checks = {cli("fsck", "-C", replicas.home / name).out for name in replicas.names}
     assert len(checks) == 1
     assert checks.pop().startswith("clean")

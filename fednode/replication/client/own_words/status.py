@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from fednode.errors import FednodeError
+from fednode.errors import FednodeError, ReplicasAway
 from fednode.replication.client.own_words.hearing import Hearing, only
 from fednode.replication.client.quorum import Quorum
 from fednode.replication.handling import BEHIND, DISAGREES, OK, REBUILDING, UNREACHABLE
@@ -24,6 +24,7 @@ _MOST_BLOCKS_BEHIND = 20
 # Once one has answered. A replica may itself be waiting for a silent peer.
 _STRAGGLER_SECONDS = 5.0
 _NEXT_STEP = "Look at that replica's machine and its log. If it has stopped, start it."
+SERVE_EACH = "Run `fednode serve` in each replica's directory. If they run, look at their logs."
 
 
 def status(quorum: Quorum, request: api.StatusRequest) -> list[api.StatusResponse]:
@@ -31,7 +32,7 @@ def status(quorum: Quorum, request: api.StatusRequest) -> list[api.StatusRespons
     hearing = Hearing(quorum, request, partial(only, api.StatusResponse))
     hearing.until(lambda: len(hearing.heard) > quorum.liars or hearing.failed, _STRAGGLER_SECONDS)
     if not hearing.heard:
-        raise hearing.shortfall()
+        raise ReplicasAway(str(hearing.shortfall()), remedy=SERVE_EACH)
     said = {line.name: answer for line, answer in hearing.heard.items()}
     failed = {line.name: error for line, error in hearing.failed.items()}
     names = [line.name for line in quorum.lines]
@@ -123,7 +124,8 @@ def _own_row(
 ) -> api.ReplicaStatus:
     if answer is None:
         detail = f"{error or 'it did not answer in time'!s:.200}"
-        return api.ReplicaStatus(name=name, state=UNREACHABLE, detail=detail)
+        state = REBUILDING if error and error.cause == REBUILDING else UNREACHABLE
+        return api.ReplicaStatus(name=name, state=state, detail=detail)
     own = next((row for row in answer.replicas if row.name == name), api.ReplicaStatus())
     state = own.state if own.state in (DISAGREES, REBUILDING) else OK
     detail = own.detail or "; ".join(answer.problems)
