@@ -6,7 +6,6 @@ They are copied to an unnamed file, so a change to the bundle cannot alter what 
 from __future__ import annotations
 
 import os
-import sys
 import tempfile
 import threading
 import weakref
@@ -88,7 +87,7 @@ class _Spool:
         self._block.cache_clear()
 
 
-if sys.platform == "win32":
+if not hasattr(os, "pread"):
     _SEEKING = threading.Lock()
 
     def _read_at(file: int, length: int, start: int) -> bytes:
