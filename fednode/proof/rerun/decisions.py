@@ -280,9 +280,8 @@ class _Past:
             self._findings.invalid("closed", ref, f"a step was admitted after {lineage} ended")
         if kind != kinds.APPROVAL:
             self._check_holder(core, ref)
-            # Another retry, or a denial, may lie in what is not shown.
-            if has_approval and lineage not in self._runs.whole:
-                self._gap(node, "approval-currency")
+            if has_approval:
+                self._check_approvals(node)
         if kind == kinds.DELEGATION:
             self._check_siblings(node, index)
         if lineage not in self._runs.whole:
@@ -327,6 +326,11 @@ class _Past:
             holder = self._evidence.nodes[Ref(ref.partition, id)]
             if holder.header.core.actor != core.actor:
                 self._findings.invalid("holder", ref, "two actors worked under one delegation")
+
+    def _check_approvals(self, node: Shown) -> None:
+        """Another retry, or a denial, may lie in what is not shown."""
+        if node.header.core.lineage not in self._runs.whole:
+            self._gap(node, "approval-currency")
 
     def _check_siblings(self, node: Shown, index: int) -> None:
         ref, lineage = node.header.ref, node.header.core.lineage
