@@ -34,7 +34,7 @@ from fednode.peer.directory import (
 )
 from fednode.peer.keys import stored_form
 from fednode.peer.storage import share_manifest
-from fednode.replication.execution.api import addresses_of
+from fednode.replication.addresses import addresses_of
 from fednode.replication.execution.blocks import begin_state
 from fednode.replication.ordering import engine_files
 from fednode.replication.packets import key_of_token, new_secret, public_text

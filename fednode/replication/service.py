@@ -14,7 +14,8 @@ from fednode.partition.log_end import wait_for_more
 from fednode.partition.partition import check_received
 from fednode.partition.query import may_cite
 from fednode.replication import handling
-from fednode.replication.execution.api import addresses_of, request_in
+from fednode.replication.addresses import addresses_of
+from fednode.replication.execution.api import request_in
 from fednode.replication.execution.store import NeedsOrder, View
 from fednode.replication.own_pages import own_pages
 from fednode.replication.packets import LIFE, SignedPacket, public_text

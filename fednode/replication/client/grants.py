@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from fednode.errors import FednodeError, NoAnswer, NotFound, ReplicasAway
 from fednode.graph.limits.allowance import Limits, limited
 from fednode.proof.bundle_request import Ask
+from fednode.replication.addresses import addresses_of
 from fednode.replication.client.copies import BundleCopy, alike, best, read_copy
 from fednode.rpc.credentials import Grant
 from fednode.tlog.keys import liars_among
@@ -42,6 +43,10 @@ def agreed_replies(
     grant: Grant, ask: Ask, federation: Federation, call: Callable[[Grant, ExitStack], Replies]
 ) -> Generator[api.FetchResponse, None, None]:
     """As a single peer would send them. The stack that `call` is given ends that call."""
+    entry = federation.entry(grant.partition)
+    if entry is not None and entry.replicas and federation.version > grant.manifest_version:
+        # Some that the grant lists may have been replaced since.
+        grant = replace(grant, replicas=addresses_of(entry))
     for patience in _STRAGGLER_SECONDS:
         with ExitStack() as files:
             fetching = _Fetching(grant, ask)

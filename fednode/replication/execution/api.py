@@ -15,23 +15,14 @@ from fednode.partition.census import take_census
 from fednode.partition.log_end import news_now
 from fednode.peer.api.service import ApiService
 from fednode.replication import handling
+from fednode.replication.addresses import addresses_of
 from fednode.replication.packets import SignedPacket, public_text
 from fednode.rpc import methods
-from fednode.rpc.credentials import ReplicaAddress
 from fednode.rpc.handlers import parse
-from fednode.trust.certificate import der_to_pem
-from fednode.trust.manifest import PartitionEntry
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import replica_pb2 as wire
 
 _SERVED = handling.WRITES | handling.READS | handling.OWN_WORDS
-
-
-def addresses_of(entry: PartitionEntry) -> tuple[ReplicaAddress, ...]:
-    return tuple(
-        ReplicaAddress(one.name, one.api_address, der_to_pem(one.certificate).decode())
-        for one in entry.replicas
-    )
 
 
 def request_in(content: wire.Packet) -> Message:

@@ -28,7 +28,7 @@ from fednode.peer.directory import (
     is_home_of_replicas,
     read_signing_key,
 )
-from fednode.replication.execution.api import addresses_of
+from fednode.replication.addresses import addresses_of
 from fednode.rpc.credentials import OWNER_TOKEN, AccessToken, read_credential
 from fednode.sdk.peer import Peer, connect
 from fednode.trust.drafting import Draft
