@@ -288,6 +288,7 @@ def health_of(place):
 
 
 def test_status_health_and_metrics_show_each_replica(bank, replicas):
+    bank.commit(wire("counted"))
     for place in (replicas.home, replicas.home / "replica-2"):
         eventually(
             lambda place=place: (
