@@ -15,6 +15,7 @@ STATUSES: dict[HTTPStatus, tuple[type[errors.FednodeError], ...]] = {
         errors.BadPolicy,
         errors.MissingExtra,
         errors.NotOwned,
+        errors.NotWithReplicas,
         errors.UnresolvedParent,
     ),
     HTTPStatus.UNAUTHORIZED: (errors.Unauthenticated,),
