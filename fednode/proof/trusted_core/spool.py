@@ -90,7 +90,7 @@ class _Spool:
 if not hasattr(os, "pread"):
     _SEEKING = threading.Lock()
 
-    def _read_at(file: int, length: int, start: int) -> bytes:
+    def _read_at(file: int, length: int, start: int, /) -> bytes:
         with _SEEKING:
             os.lseek(file, start, os.SEEK_SET)
             return os.read(file, length)
