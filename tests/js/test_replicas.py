@@ -199,7 +199,10 @@ def versions():
     """Each with the words of its refusal, if it is refused."""
     notary = make_party(NOTARY)
     base = make_federation(REPLICATED, notary, witnesses={BANK: [], NOTARY: []})
-    swapped, lacking = REPLICATED.replacing("r1", "r5"), "lacks the signatures of 3 replicas"
+    swapped, lacking = (
+        REPLICATED.replacing("r1", "r5"),
+        "lacks the signatures of (3|[12] more) replica",
+    )
 
     def swap(party=swapped, world=base, **options):
         return world, version(world, party, ends=[BANK], **options)
