@@ -27,7 +27,7 @@ from fednode.replication.execution.api import ReplicaApi
 from fednode.replication.execution.blocks import BlockResult, Blocks
 from fednode.replication.execution.executor import Executor
 from fednode.replication.execution.expiries import AgreedExpiries
-from fednode.replication.execution.own_packets import handlers_for
+from fednode.replication.execution.own_packets import DROP_SUMS, handlers_for
 from fednode.replication.execution.reads import Reads
 from fednode.replication.execution.store import HEIGHT, ReplicaStore
 from fednode.replication.federating.coordinator import ReplicaCoordinator
@@ -124,6 +124,8 @@ class OpenReplica:
             # A liar cannot keep it out for long, and an honest one may be a block ahead.
             decided = min(said[-1], said[-1 - entry.lying_replicas] + 1)
             engine_files.forbid_votes_through(self._home, max(decided, self.executor.height) + 1)
+            # Any packet will do. An idle partition would stay at a height where this one is mute.
+            self.own.send(DROP_SUMS)
         listen, first = self.directory.config.replica.engine, self._rosters()[0]
         plan = EnginePlan(
             self._program, self._home, listen, self._engine_key, first, self._other_replicas

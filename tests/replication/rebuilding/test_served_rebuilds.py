@@ -14,6 +14,7 @@ import fednode
 from fednode.peer.directory import FEDERATION
 from fednode.replication.execution.blocks import SHARED_SECRET
 from fednode.replication.local import ReplicatedFederation
+from fednode.replication.ordering.engine_files import ENGINE, LAST_VOTE
 from fednode.replication.rebuilding.state import AS_STORED, RESHAPED
 from fednode.v1 import api_pb2 as api
 from tests.support.audited import files_holding
@@ -74,6 +75,14 @@ def servers(tmp_path_factory):
 def bank(servers):
     with fednode.connect(servers[BANK], retry_for=PATIENCE) as bank:
         yield bank
+
+
+@pytest.fixture(autouse=True)
+def all_running(servers):
+    """Whichever tests ran before on this worker."""
+    if stopped := [name for name in servers.replicas[BANK] if name not in servers.processes]:
+        servers.start(*stopped)
+        settled(servers)
 
 
 def settled(servers):
@@ -207,9 +216,18 @@ def test_a_lost_disk_is_rebuilt_under_load_and_then_makes_a_quorum(servers, bank
 
 
 def test_one_that_lost_only_its_engine_votes_again_with_no_snapshot(servers, bank):
+    servers.stop(SECOND)
     lose(servers[SECOND], "engine")
     servers.start(SECOND)
-    bank.commit(wire("engine"))
+    last_vote = servers[SECOND] / ENGINE / LAST_VOTE
+
+    def may_vote():
+        vote = json.loads(last_vote.read_text())
+        heights = [one["height"] for one in bank.status()["replicas"]]
+        return vote["round"] < 2**31 - 1 or min(heights) >= int(vote["height"])
+
+    # With no commit, which would take the others past the heights at which it may have voted.
+    eventually(lambda: last_vote.exists() and may_vote(), PATIENCE)
     settled(servers)
     servers.stop(THIRD)
     bank.commit(wire("engine"))
@@ -217,6 +235,7 @@ def test_one_that_lost_only_its_engine_votes_again_with_no_snapshot(servers, ban
 
 
 def test_a_diverged_store_heals(servers, bank):
+    servers.stop(THIRD)
     with closing(sqlite3.connect(servers[THIRD] / "store.sqlite")) as store, store:
         store.execute("UPDATE meta SET value = 'other salts' WHERE name = ?", (SHARED_SECRET,))
     servers.start(THIRD)
