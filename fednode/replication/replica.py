@@ -228,6 +228,8 @@ def _check_settings(directory: PeerDirectory) -> None:
         ("[web]", config.web.listen or config.oidc.issuer, "that is a gateway's work"),
         ("[otlp]", config.otlp.listen, "no replica may commit"),
         ("[webhooks]", config.webhooks != type(config.webhooks)(), "no one replica is believed"),
+        ("[publish]", config.publish.to, "it publishes no tiles"),
+        ("[timestamps]", config.timestamps.authority, "it has no anchor timestamped"),
         ("[witness]", config.witness.listen, "no one replica's cosignature counts"),
     ):
         if is_given:
