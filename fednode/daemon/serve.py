@@ -67,15 +67,21 @@ def serve(
     tune_process()
     _require_extras(directory)
     with closing(take_over(path) if standby else OpenPeer(path, SERVING)) as peer:
-        try:
-            if because := peer.coordinator.partition.hold.because:
-                _log.warning("serving nobody until `fednode confirm` is run: %s", because)
-            period = anchor_every or peer.directory.config.anchor_every
-            trio.run(run_peer, peer, announce, period)
-        except ExceptionGroup as failures:
-            if isinstance(failures.exceptions[0], FednodeError):
-                raise failures.exceptions[0] from None
-            raise
+        if because := peer.coordinator.partition.hold.because:
+            _log.warning("serving nobody until `fednode confirm` is run: %s", because)
+        with unwrapping_errors():
+            trio.run(run_peer, peer, announce, anchor_every or peer.directory.config.anchor_every)
+
+
+@contextmanager
+def unwrapping_errors() -> Iterator[None]:
+    """A task's own error is what the operator should see, and not the nursery's group."""
+    try:
+        yield
+    except ExceptionGroup as failures:
+        if isinstance(failures.exceptions[0], FednodeError):
+            raise failures.exceptions[0] from None
+        raise
 
 
 async def run_peer(peer: OpenPeer, announce: Announce, anchor_every: float) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import threading
 from collections.abc import Callable
@@ -41,15 +40,12 @@ from fednode.replication.own_requests import OwnRequests
 from fednode.replication.rebuilding.snapshots import SNAPSHOT, Snapshots
 from fednode.replication.siblings import Siblings
 from fednode.store.sql.sqlite_host import check_local
-from fednode.tlog.frontier import Frontier
 from fednode.tlog.signing import SigningKey
 from fednode.trust.federation import Federation
 from fednode.trust.manifest import PartitionEntry, Replica
 from fednode.v1 import replica_pb2 as wire
 
 PACKETS = "packets"
-
-_log = logging.getLogger(__name__)
 
 
 def open_store(directory: PeerDirectory) -> ReplicaStore:
@@ -147,10 +143,7 @@ class OpenReplica:
 
     def root_at(self, size: int) -> bytes:
         """Empty if its log is shorter."""
-        if size > self.store.size:
-            return b""
-        with self.store.reading() as tables:
-            return Frontier.read(size, tables.tree.reader()).root()
+        return b"" if size > self.store.size else self.coordinator.signer.root_at(size)
 
     def tend(self) -> None:
         """By what the others last said. Once it has stopped, its files may be its successor's."""

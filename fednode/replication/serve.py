@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import signal
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -13,8 +12,8 @@ import trio
 
 from fednode.daemon.process_tuning import tune_process
 from fednode.daemon.rounds import repeat
-from fednode.daemon.serve import Announce, serving_metrics
-from fednode.errors import Draining, FednodeError
+from fednode.daemon.serve import Announce, serving_metrics, unwrapping_errors
+from fednode.errors import Draining
 from fednode.peer.api.evidence import Auditor
 from fednode.peer.directory import PeerDirectory
 from fednode.replication.execution.own_packets import DROP_SUMS
@@ -37,19 +36,13 @@ _CENSUS_SECONDS = 0.2
 _SUMS_SECONDS = 60.0
 _AUDIT_SECONDS = 15.0
 
-_log = logging.getLogger(__name__)
-
 
 def serve(directory: PeerDirectory, announce: Announce, anchor_every: float | None = None) -> None:
     """Runs until SIGTERM or SIGINT. The other replicas anchor what it leaves."""
     directory.unlock()
     tune_process()
-    try:
+    with unwrapping_errors():
         trio.run(_run, directory, announce, anchor_every or directory.config.anchor_every)
-    except ExceptionGroup as failures:
-        if isinstance(failures.exceptions[0], FednodeError):
-            raise failures.exceptions[0] from None
-        raise
 
 
 async def _run(directory: PeerDirectory, announce: Announce, anchor_every: float) -> None:

@@ -194,7 +194,7 @@ class HeadSigner:
             self._partition.hold.trust_copy()
 
     def holds(self, head: Checkpoint) -> bool:
-        return head.size <= self._store.size and self._root_at(head.size) == head.root
+        return head.size <= self._store.size and self.root_at(head.size) == head.root
 
     def check_held(self, head: VerifiedHead) -> None:
         """A head that our key signed, and that our log does not hold, comes from another copy."""
@@ -232,6 +232,6 @@ class HeadSigner:
                 for old in old_sizes
             ]
 
-    def _root_at(self, size: int) -> bytes:
+    def root_at(self, size: int) -> bytes:
         with self._store.reading() as tables:
             return Frontier.read(size, tables.tree.reader()).root()

@@ -44,7 +44,7 @@ class QuorumSigner(HeadSigner):
     def sign_own(self, size: int) -> Note:
         self.check_not_frozen()
         self._reach(size)
-        head = Checkpoint(self._partition.entry.origin, size, self._root_at(size))
+        head = Checkpoint(self._partition.entry.origin, size, self.root_at(size))
         return sign_note(Note(head.text), self._own.key)
 
     def _signed_note(self, head: Checkpoint) -> Note:
