@@ -15,7 +15,7 @@ from typing import Any
 from fednode.errors import InvalidInput, LimitExceeded
 from fednode.graph import kinds
 from fednode.graph.fields.argument_types import CALLS, RECEIVER, Receiver, Types, types_of
-from fednode.graph.fields.json_forms import measured
+from fednode.graph.fields.histories import measured
 from fednode.graph.fields.values import TYPES_FIELD, encode_fields, hide_figures
 from fednode.graph.names import check_name
 from fednode.graph.node import Node

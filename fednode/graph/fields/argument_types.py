@@ -22,6 +22,7 @@ from typing import Any
 
 from fednode.errors import InvalidInput, UnencodableField
 from fednode.graph import kinds
+from fednode.graph.fields.histories import plain_size
 from fednode.graph.fields.json_forms import (
     TOO_DEEP,
     Former,
@@ -29,7 +30,6 @@ from fednode.graph.fields.json_forms import (
     WrittenNumber,
     is_model,
     parts_of,
-    plain_size,
     to_text,
 )
 from fednode.graph.fields.object_state import (

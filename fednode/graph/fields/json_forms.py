@@ -14,12 +14,10 @@ import hashlib
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from itertools import chain, compress, islice
-from operator import length_hint
+from itertools import islice
 from pathlib import PurePath
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, Self
@@ -35,14 +33,12 @@ UNBOUND_PREFIX = "fednode:unbound-secret:"
 Shape = list[Any] | None
 FromDigits = Callable[[str], object]
 
-_PLAIN = frozenset({str, int, float, bool, type(None)})
+PLAIN = frozenset({str, int, float, bool, type(None)})
+compact_json = json.JSONEncoder(
+    ensure_ascii=False, separators=(",", ":"), check_circular=False
+).encode
+
 _TEXT = frozenset({str})
-_CONTAINERS = frozenset({list, dict})
-_PLAIN_OR_CONTAINERS = _PLAIN | _CONTAINERS
-# A shorter value is walked sooner, part by part.
-_FEWEST_PLAIN_ITEMS = 8
-# These bound the work on a value that contains itself, or one part very many times.
-_MOST_PLAIN_LEVELS, _MOST_PLAIN_PARTS = 32, 2**18
 _MOST_DIGITS = 4300
 # Parts that are held twice count twice, so that a small value cannot take for ever.
 _MOST_PARTS = 4_000_000
@@ -87,16 +83,6 @@ class WrittenNumber(Decimal):
         return Decimal(repr(float(self.text))) == self and not self.text.endswith(DECIMAL_MARK)
 
 
-class PlainList(list[Any]):
-    """A long list that `measured` has found plain, so that its step need not look again.
-
-    Its parts are still the program's own, so it is encoded at once, and never kept.
-    """
-
-    __slots__ = ("size",)
-    size: int
-
-
 class Former:
     """Forms one value, and changes nothing in it: no iterator is read, and no serializer runs."""
 
@@ -120,7 +106,7 @@ class Former:
 
     def _form(self, value: Any, levels: int, loose: bool) -> tuple[Any, Shape]:
         kind = type(value)
-        if kind in _PLAIN:
+        if kind in PLAIN:
             return value, None
         if levels == 0:
             raise ValueError(TOO_DEEP)
@@ -167,7 +153,7 @@ class Former:
         self._count(len(forms))
         shapes: list[Shape] = [None] * len(forms)
         for at, item in enumerate(forms):
-            if type(item) not in _PLAIN:
+            if type(item) not in PLAIN:
                 forms[at], shapes[at] = self._form(item, levels, loose)
         return forms, shapes if any(shapes) else []
 
@@ -188,7 +174,7 @@ class Former:
             form, shape = Former(loose=loose)._form(key, levels, loose)
             if isinstance(form, Decimal):
                 form = str(form)
-            elif loose and type(form) in _PLAIN - {str}:
+            elif loose and type(form) in PLAIN - {str}:
                 form, shape = str(form), ["literal", shape]
             if not isinstance(form, str):
                 raise TypeError(f"it has a key of type {type(key).__name__}")
@@ -226,61 +212,6 @@ class Former:
         return secret
 
 
-def measured(value: Any) -> Any:
-    """A `PlainList` in the place of a long list of plain JSON. Any other value as it is."""
-    if type(value) is not list or not (size := plain_size(value)):
-        return value
-    plain = PlainList(value)
-    plain.size = size
-    return plain
-
-
-def measured_form(value: Any) -> Any:
-    """As `measured`, and also for models whose fields are plain JSON, such as messages."""
-    if type(value) is not list or len(value) < _FEWEST_PLAIN_ITEMS:
-        return value
-    readers = {kind: _parts_reader(kind) for kind in set(map(type, value)) if _is_record(kind)}
-    with suppress(AttributeError):
-        rows = [read(one) if (read := readers.get(type(one))) else one for one in value]
-        if type(form := measured(rows)) is PlainList:
-            return form
-    return value
-
-
-def _is_record(kind: type) -> bool:
-    """A model whose form is a dict of its fields."""
-    is_special = hasattr(kind, "get_secret_value") or dataclasses.is_dataclass(kind)
-    return is_model(kind) and not (is_special or getattr(kind, "__pydantic_root_model__", False))
-
-
-def plain_size(value: Any) -> int:
-    """At most the size of its JSON, for a long value of JSON's own types alone. Otherwise 0.
-
-    Such a value, as a chat's history usually is, has no secret, class or shape to look for. It is
-    read a level at a time by compiled iterators, so no Python runs for each of its parts.
-    """
-    if type(value) is PlainList:
-        return value.size
-    if type(value) not in (list, dict) or len(value) < _FEWEST_PLAIN_ITEMS:
-        return 0
-    level, room, size = [value], _MOST_PLAIN_PARTS, 0
-    for _ in range(_MOST_PLAIN_LEVELS):
-        if not _PLAIN_OR_CONTAINERS.issuperset(kinds := list(map(type, level))):
-            return 0
-        size += sum(map(length_hint, level))
-        containers = list(compress(level, map(_CONTAINERS.__contains__, kinds)))
-        if not (parts := sum(map(len, containers))):
-            return size
-        if (room := room - parts) < 0:
-            return 0
-        keys = chain.from_iterable(filter(dict.__instancecheck__, containers))
-        # A dict gives its keys too unless each is exactly a `str`, and the count is then off.
-        if len(level := gc.get_referents(*containers)) != parts:
-            return 0
-        size += sum(map(len, keys))
-    return 0
-
-
 def texts_in(form: Any) -> Iterator[str]:
     """Those of a secret's form that are worth looking for in other text."""
     if isinstance(form, Secret):
@@ -310,27 +241,18 @@ def is_model(kind: type) -> bool:
 def parts_of(value: Any) -> dict[str, Any] | None:
     """The fields of a dataclass or a Pydantic model."""
     kind = type(value)
-    return _parts_reader(kind)(value) if dataclasses.is_dataclass(kind) or is_model(kind) else None
-
-
-def _parts_reader(kind: Any) -> Callable[[Any], dict[str, Any]]:
-    """It asks the class once, for any number of its objects."""
-    is_dataclass, excluded = dataclasses.is_dataclass(kind), excluded_fields(kind)
-    names = [one.name for one in dataclasses.fields(kind)] if is_dataclass else [*kind.model_fields]
-
-    def read(value: Any) -> dict[str, Any]:
-        if is_dataclass:
-            parts = {name: getattr(value, name) for name in names}
-        else:
-            held = vars(value)
-            parts = {name: held[name] for name in names if name in held}
-            parts |= value.__pydantic_extra__ or {}
-        for name in excluded:
-            if parts.get(name) is not None:
-                parts[name] = Hidden(parts[name])
-        return parts
-
-    return read
+    if dataclasses.is_dataclass(kind):
+        parts = {one.name: getattr(value, one.name) for one in dataclasses.fields(kind)}
+    elif is_model(kind):
+        held = vars(value)
+        parts = {name: held[name] for name in kind.model_fields if name in held}
+        parts |= value.__pydantic_extra__ or {}
+    else:
+        return None
+    for name in excluded_fields(kind):
+        if parts.get(name) is not None:
+            parts[name] = Hidden(parts[name])
+    return parts
 
 
 def excluded_fields(kind: Any) -> list[str]:
@@ -389,8 +311,8 @@ def to_text(form: Any, mark: str = DECIMAL_MARK, *, sort_keys: bool = False) -> 
             return f"{part:f}{mark}"
         if isinstance(part, Secret):
             spelt = [one.encode(errors="replace").hex() for one in part.texts]
-            return _scalar_text(UNBOUND_PREFIX + ".".join([part.unkeyed, *spelt]))
-        return _scalar_text(part)
+            return compact_json(UNBOUND_PREFIX + ".".join([part.unkeyed, *spelt]))
+        return compact_json(part)
 
     return text(form)
 
@@ -399,9 +321,6 @@ def read_number(text: str, decimal: FromDigits = Decimal) -> object:
     """For a JSON number that is not an integer."""
     digits = text.removesuffix(DECIMAL_MARK)
     return float(text) if digits == text else decimal(digits)
-
-
-_scalar_text = json.JSONEncoder(ensure_ascii=False).encode
 
 
 _MOST_SEARCHED = 100_000

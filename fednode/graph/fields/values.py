@@ -7,17 +7,19 @@ import re
 from collections.abc import Iterable, Mapping
 from enum import Enum
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 from fednode.errors import InvalidInput, LimitExceeded, Malformed, UnencodableField
 from fednode.files import memory_error
 from fednode.graph.commitments import MAX_BODY_BYTES, MAX_FIELDS
+from fednode.graph.fields.histories import PlainList, items_in, plain_json, plain_size
 from fednode.graph.fields.json_forms import (
     DECIMAL_MARK,
     TOO_DEEP,
     Former,
     FromDigits,
-    plain_size,
+    compact_json,
     read_number,
     safe_repr,
     to_text,
@@ -68,9 +70,6 @@ _BYTES_LIKE = (bytes, bytearray, memoryview)
 _SCALARS = frozenset({int, float, bool, type(None)})
 _WORTH_REMEMBERING_BYTES = 1024
 _SPLIT_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
-_encode_json = json.JSONEncoder(
-    ensure_ascii=False, separators=(",", ":"), check_circular=False
-).encode
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -201,6 +200,9 @@ def beyond(checked: bytes, value: bytes) -> bytes:
     has_items = checked.endswith(b"]") and checked[end - 1] not in b"[ \t\r\n"
     if has_items and value.startswith(memoryview(checked)[:end]) and value.startswith(b",", end):
         return b"[0" + value[end:]
+    # An earlier message has changed, such as a system prompt with the time in it.
+    if (old := items_in(checked)) and (items := items_in(value)):
+        return b"[%b]" % b",".join(filterfalse(set(old).__contains__, items))
     return value
 
 
@@ -271,8 +273,10 @@ def _encode(value: object) -> tuple[int, bytes]:
     """For a value that `_least_size` has accepted."""
     if isinstance(value, _BYTES_LIKE):
         return BYTES, bytes(value)
+    if type(value) is PlainList and (data := plain_json(value)):
+        return JSON, data
     # The encoder is slow to start for anything but text.
-    text = repr(value) if type(value) is int else _encode_json(value)
+    text = repr(value) if type(value) is int else compact_json(value)
     return (REPR if isinstance(value, Unencodable) else JSON), utf8_json(text)
 
 
@@ -305,6 +309,8 @@ def _measure_json(value: object, levels: int, known: dict[tuple[int, int], int])
         if not is_scalar or isinstance(value, Enum) or hasattr(value, "get_secret_value"):
             raise TypeError(f"{type(value).__name__} is not a JSON type")
         return len(value) + 2 if isinstance(value, str) else 1
+    if type(value) not in (dict, list) and hasattr(value, "get_secret_value"):
+        raise TypeError(f"{type(value).__name__} is not a JSON type")
     if levels == 0:
         raise ValueError(TOO_DEEP)
     if known and (id(value), levels) in known:

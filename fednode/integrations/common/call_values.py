@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fednode.errors import UnencodableField
 from fednode.graph.fields.argument_types import types_of, unmarked
-from fednode.graph.fields.json_forms import Former, PlainList, measured_form, to_text, type_name
+from fednode.graph.fields.histories import measured_form
+from fednode.graph.fields.json_forms import Former, to_text, type_name
 from fednode.graph.fields.values import TYPES_FIELD, Unencodable
+
+FormOf = Callable[[Any, Former], Any]
 
 
 def arguments(given: Mapping[str, Any], *, typed: bool = True) -> dict[str, Any]:
@@ -17,17 +20,7 @@ def arguments(given: Mapping[str, Any], *, typed: bool = True) -> dict[str, Any]
     The values are for a proposal. They are JSON, but for a `Decimal` and a `Secret`. Unless
     `typed` is false, a reserved field binds their classes and what else their forms leave out.
     """
-    fields = {}
-    for name, value in given.items():
-        try:
-            fields[name] = (
-                value if isinstance(value, bytes | PlainList) else Former(loose=True).form(value)[0]
-            )
-        except (TypeError, ValueError) as error:
-            raise UnencodableField(
-                f"the argument {name!r} cannot be bound: {error}",
-                remedy="Pass JSON, a dataclass or a model, and keep other objects in a closure.",
-            ) from None
+    fields = _forms(given, _walked)
     if not typed:
         return unmarked(fields)
     if types := types_of(given):
@@ -37,16 +30,42 @@ def arguments(given: Mapping[str, Any], *, typed: bool = True) -> dict[str, Any]
 
 def with_history(given: Mapping[str, Any]) -> dict[str, Any]:
     """Untyped `arguments` that may hold a chat. Encode them at once, since they are no copies."""
-    return arguments({name: measured_form(value) for name, value in given.items()}, typed=False)
+    return unmarked(_forms(given, measured_form))
 
 
 def result(value: Any) -> Any:
     """Never raises, since the effect has happened. What lost a part is an `Unencodable`."""
+    return _result(value, _walked)
+
+
+def history_result(value: Any) -> Any:
+    """A `result` that may be a chat. Encode it at once, since its messages are no copies."""
+    return _result(value, measured_form)
+
+
+def _forms(given: Mapping[str, Any], form_of: FormOf) -> dict[str, Any]:
+    fields = {}
+    for name, value in given.items():
+        try:
+            fields[name] = value if isinstance(value, bytes) else form_of(value, Former(loose=True))
+        except (TypeError, ValueError) as error:
+            raise UnencodableField(
+                f"the argument {name!r} cannot be bound: {error}",
+                remedy="Pass JSON, a dataclass or a model, and keep other objects in a closure.",
+            ) from None
+    return fields
+
+
+def _result(value: Any, form_of: FormOf) -> Any:
     if isinstance(value, bytes):
         return value
     former = Former(loose=True, stand_in=type_name)
     try:
-        form, _ = former.form(value)
+        form = form_of(value, former)
         return Unencodable(to_text(form, "")) if former.has_stand_in else form
     except Exception:  # The value's own code may fail too.
         return Unencodable(type_name(value))
+
+
+def _walked(value: Any, former: Former) -> Any:
+    return former.form(value)[0]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from itertools import compress
+from operator import methodcaller
 from typing import Any
 
 from fednode.errors import Ungovernable
@@ -35,6 +37,7 @@ _RUN_BY_THE_CALLER = (
     "local_shell",
     "apply_patch",
 )
+_OFFERS = ("non_standard", "additional_tools", "tool_addition")
 _SCHEMAS = {"name", "input_schema", "parameters", "properties"}
 _NO_TOOLS = {
     "function_declarations",
@@ -90,15 +93,16 @@ def among(tools: Any) -> Iterator[str]:
             yield from given.keys() - _NO_TOOLS
 
 
-def added_by(items: Iterable[Any]) -> Iterator[str]:
+def added_by(items: Collection[Any]) -> Iterator[str]:
     """The hosted tools that input items, or a message's blocks, offer in mid-conversation."""
-    for one in items:
-        item = one if type(one) is dict else _as_mapping(one)
-        if (kind := item.get("type")) == "non_standard":
+    given = items if {dict}.issuperset(map(type, items)) else [*map(_as_mapping, items)]
+    kinds = map(methodcaller("get", "type"), given)
+    for item in compress(given, map(_OFFERS.__contains__, kinds)):
+        if (kind := item["type"]) == "non_standard":
             yield from added_by([item.get("value")])
         elif kind == "additional_tools":
             yield from among(item.get("tools"))
-        elif kind == "tool_addition":
+        else:
             yield from among([_as_mapping(item.get("tool")).get("definition")])
 
 

@@ -15,7 +15,6 @@ from pydantic import TypeAdapter, ValidationError
 
 from fednode.errors import FednodeError, InvalidInput, Ungovernable
 from fednode.graph.fields.argument_types import RECEIVER, Receiver, check_not_reserved, receiver_of
-from fednode.graph.fields.json_forms import PlainList, measured
 from fednode.graph.fields.values import Unencodable
 from fednode.graph.node import Refused
 from fednode.integrations.common import call_values, hosted_tools
@@ -149,16 +148,17 @@ class Gates:
 
     def _recorded(self, items: Any) -> Any:
         """A model's request for a tool spells out its arguments, secrets included."""
-        recorded = _form_of(items)
-        secrets.mask_calls(recorded, self._mask_if_secret)
-        return recorded
+        return self._masked(items, self._mask_if_secret)
 
     def _recorded_input(self, items: Any) -> Any:
         """It may hold another agent's calls, and nothing says which of those took a secret."""
-        recorded = _form_of(items)
-        secrets.mask_calls(
-            recorded, lambda call: self._mask_if_secret(call) or self._mask_if_unknown(call)
+        return self._masked(
+            items, lambda call: self._mask_if_secret(call) or self._mask_if_unknown(call)
         )
+
+    def _masked(self, items: Any, mask_for: Callable[[dict[str, Any]], str | None]) -> Any:
+        recorded = _form_of(items)
+        secrets.mask_calls(recorded, mask_for, self._known - self._take_secrets)
         return recorded
 
     def _mask_if_secret(self, call: dict[str, Any]) -> str | None:
@@ -183,8 +183,7 @@ class Gates:
 
 def _form_of(items: Any) -> Any:
     """A list of its own, whose items may be the framework's."""
-    if type(form := measured(items)) is not PlainList:
-        form = call_values.result(items)
+    form = call_values.history_result(items)
     if isinstance(form, Unencodable) and isinstance(items, list):
         # As one text, it would hold every call's arguments.
         return [call_values.result(item) for item in items]

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
+from itertools import compress, repeat
+from operator import contains, not_
 from typing import Any
 
 from pydantic import TypeAdapter
 
+from fednode.graph.fields.histories import places
 from fednode.graph.fields.json_forms import excluded_fields, texts_in
 from fednode.integrations.common.marking import Marking
 from fednode.integrations.common.secret_schemas import (
@@ -22,6 +25,7 @@ from fednode.sdk.client import secret_maskers, seen_secrets
 from fednode.sdk.client.secret_fields import in_texts
 
 # How `nest_handoff_history` writes an earlier call into the text of a message.
+_NESTED = '"arguments"'
 _NESTED_CALL = re.compile(r'^(\d+\. )(\{.*"arguments".*\})$', re.MULTILINE)
 # Those that hold a secret. A process that resumes has seen no call, and has only the history.
 _SCHEMAS: list[Mapping[str, Any]] = []
@@ -58,10 +62,13 @@ def with_excluded_bound(arguments: dict[str, Any], model: Any) -> dict[str, Any]
     }
 
 
-def mask_calls(recorded: Any, mask_for: Callable[[dict[str, Any]], str | None]) -> None:
+def mask_calls(
+    recorded: Any, mask_for: Callable[[dict[str, Any]], str | None], harmless: Set[str]
+) -> None:
     """Replaces the arguments of each call for which `mask_for` gives a text.
 
-    The secrets among them are also masked where a message or a tool's output repeats them.
+    It gives none for a call to a `harmless` tool. The secrets among the arguments are also masked
+    where a message or a tool's output repeats them.
     It changes the list, and none of the items, which may be the framework's own.
     """
     found: list[Any] = []
@@ -80,17 +87,30 @@ def mask_calls(recorded: Any, mask_for: Callable[[dict[str, Any]], str | None]) 
         new = masked(call)
         return line[0] if new is call else line[1] + json.dumps(new, ensure_ascii=False)
 
-    for at, item in enumerate(recorded) if isinstance(recorded, list) else ():
-        if isinstance(item, dict):
+    for at in _suspects(recorded, harmless) if isinstance(recorded, list) else ():
+        if isinstance(item := recorded[at], dict):
             if "arguments" in item:
                 item = recorded[at] = masked(item)
             said = item.get("content")
-            if isinstance(said, str) and item.get("role") == "assistant" and '"arguments"' in said:
+            if isinstance(said, str) and item.get("role") == "assistant" and _NESTED in said:
                 recorded[at] = item | {"content": _NESTED_CALL.sub(in_line, said)}
-    if found:
-        spelt = seen_secrets.spellings(texts_in(found))
+    if spelt := seen_secrets.spellings(texts_in(found)):
         replace = seen_secrets.replacer(spelt, lambda _: "<secret>")
-        recorded[:] = in_texts(recorded, replace, is_text=False)
+        recorded[:] = in_texts(recorded, replace, spelt, is_text=False)
+
+
+def _suspects(items: list[Any], harmless: Set[str]) -> Iterable[int]:
+    """The places of those that may hold a call to any other tool."""
+    if not {dict}.issuperset(map(type, items)):
+        return range(len(items))
+    calls = places(map(contains, items, repeat("arguments")))
+    names = map(str, map(dict.get, map(items.__getitem__, calls), repeat("name")))
+    contents: list[Any] = [*map(dict.get, items, repeat("content"))]
+    texts = places(map(str.__instancecheck__, contents))
+    return {
+        *compress(calls, map(not_, map(harmless.__contains__, names))),
+        *compress(texts, map(contains, map(contents.__getitem__, texts), repeat(_NESTED))),
+    }
 
 
 def _secrets_of(call: Mapping[str, Any]) -> list[Any]:
@@ -115,11 +135,13 @@ def _marked(form: Any) -> Any:
     return {key: _marked(one) for key, one in form.items()}
 
 
-def _may_hold(text: bytes, _lineage: str, _steps: object) -> bool:
-    return bool(_SCHEMAS) and b'"function_call"' in text
+def _cues(text: bytes, _lineage: str, _steps: object) -> list[str]:
+    """The key of an argument that a schema declares, or an escape that could spell one."""
+    if not _SCHEMAS or b'"function_call"' not in text:
+        return []
+    names = {str(name) for one in _SCHEMAS for name in one.get("properties") or ()}
+    return ["\\u", *(f'"{one}"' if one.isidentifier() else "function_call" for one in names)]
 
 
 # First, since another finder would hide the arguments whole.
-secret_maskers.FINDERS.insert(
-    0, secret_maskers.Finder(_may_hold, lambda form, _is_text: _marked(form))
-)
+secret_maskers.FINDERS.insert(0, secret_maskers.Finder(_cues, lambda form, _is_text: _marked(form)))

@@ -6,7 +6,7 @@ follows the answer that asked for it, and a request follows every call.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import Context
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from itertools import count
 from typing import Any, TypeVar, cast
 
 import anyio
-from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.messages import ModelResponse
 
 from fednode.errors import FednodeError, InvalidInput
 from fednode.graph import kinds
@@ -80,13 +80,15 @@ class AgentConversation:
         name: str,
         fields: Mapping[str, Any],
         labels: Iterable[str],
-        messages: Sequence[ModelMessage],
+        after: list[str],
         *,
         is_aside: bool = False,
     ) -> Prompt:
-        """An aside, such as a count of tokens, does not move the conversation past its turn."""
+        """`after` are the newest answers among its messages.
+
+        An aside, such as a count of tokens, does not move the conversation past its turn.
+        """
         self.check()
-        after = history.newest_answers(messages)
 
         def admit() -> Prompt:
             brought = [ref for one in after for ref in self._bring_in(one)]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import count
+from itertools import chain, count, filterfalse
+from operator import itemgetter, methodcaller
 from typing import Any
 
 from pydantic_ai.messages import ModelMessage, ModelResponse
@@ -30,15 +31,17 @@ def marked(metadata: Mapping[str, Any] | None, answer: Node, after: list[str]) -
     return {**(metadata or {}), _MARK: {"answer": answer.ref, "after": after}}
 
 
-def answer_of(message: ModelMessage) -> str | None:
-    return _mark_of(message).get("answer")
+def mark_of(response: ModelResponse) -> Mapping[str, Any] | None:
+    mark = (response.metadata or {}).get(_MARK)
+    is_mark = isinstance(mark, (dict, Mapping)) and isinstance(mark.get("answer"), str)
+    return mark if is_mark else None
 
 
-def newest_answers(messages: Sequence[ModelMessage]) -> list[str]:
+def newest_answers(marks: Sequence[Mapping[str, Any]]) -> list[str]:
     """Those from which no other descends, so a long history still has one."""
-    marks = [mark for message in messages if (mark := _mark_of(message))]
-    covered = {ref for mark in marks for ref in mark.get("after", ())}
-    return list(dict.fromkeys(one["answer"] for one in marks if one["answer"] not in covered))
+    covered = {*chain.from_iterable(map(methodcaller("get", "after", ()), marks))}
+    answers = map(itemgetter("answer"), marks)
+    return list(dict.fromkeys(filterfalse(covered.__contains__, answers)))
 
 
 def last_response(messages: Sequence[ModelMessage]) -> ModelResponse | None:
@@ -61,8 +64,8 @@ def read_answer(client: Client, ref: str) -> Node:
 
 def answer_behind(client: Client, lineage: str, response: ModelResponse) -> Node:
     """For a response whose calls are to run. A UI adapter drops the mark, so it is searched for."""
-    if ref := answer_of(response):
-        found: Iterable[Node] = [read_answer(client, ref)]
+    if (mark := mark_of(response)) and mark["answer"]:
+        found: Iterable[Node] = [read_answer(client, mark["answer"])]
     else:
         ids = [call.tool_call_id for call in response.tool_calls]
         found = (one for one in _answers_newest_first(client, lineage) if calls_in(one) == ids)
@@ -122,11 +125,6 @@ def attempts_under(client: Client, lineage: str, key: str) -> list[Node]:
         attempts.append(found[0])
         key = keys.next_attempt(found[0], key)
     return attempts
-
-
-def _mark_of(message: ModelMessage) -> Mapping[str, Any]:
-    mark = (message.metadata or {}).get(_MARK) if isinstance(message, ModelResponse) else None
-    return mark if isinstance(mark, (dict, Mapping)) and isinstance(mark.get("answer"), str) else {}
 
 
 def _answers_newest_first(client: Client, lineage: str) -> Iterator[Node]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_ai import ModelAPIError
@@ -32,6 +32,15 @@ _SAID = ("part_kind", "tool_name", "tool_call_id", "args", "content", "outcome",
 _SECRET, _UNKNOWN = "<holds a secret>", "<may hold a secret>"
 
 
+class Transcript(NamedTuple):
+    """All that a request's gate needs of its history, from one reading."""
+
+    messages: list[dict[str, Any]]
+    newest_answers: list[str]
+    # The tools that have a result in a part of the history which names no recorded answer.
+    unrecorded_results: set[str]
+
+
 class Transcriber:
     def __init__(
         self, lineage: str, known_tools: Collection[str], output: list[secrets.JsonSchema]
@@ -41,8 +50,16 @@ class Transcriber:
         self._known_tools = known_tools
         self._output = output
 
-    def messages(self, messages: Sequence[ModelMessage]) -> list[dict[str, Any]]:
-        return [{"kind": message.kind, "parts": self.parts(message)} for message in messages]
+    def transcript(self, messages: Sequence[ModelMessage]) -> Transcript:
+        said, marks, unrecorded, mark = [], [], set[str](), None
+        for message in messages:
+            said.append({"kind": message.kind, "parts": [*map(self._part, message.parts)]})
+            if isinstance(message, ModelResponse):
+                if mark := history.mark_of(message):
+                    marks.append(mark)
+            elif not mark:
+                unrecorded.update(_tools_with_results(message))
+        return Transcript(said, history.newest_answers(marks), unrecorded)
 
     def parts(self, message: ModelMessage) -> list[dict[str, Any]]:
         return [*map(self._part, message.parts)]
@@ -102,16 +119,10 @@ def response_in(answer: Node, model: str) -> ModelResponse:
     )
 
 
-def unrecorded_results(messages: Sequence[ModelMessage]) -> Iterator[str]:
-    """The tools that have a result in a part of the history which names no recorded answer."""
-    is_recorded = False
-    for message in messages:
-        if isinstance(message, ModelResponse):
-            is_recorded = history.answer_of(message) is not None
-        elif not is_recorded:
-            for part in message.parts:
-                if isinstance(part, ToolReturnPart) and part.outcome != "denied":
-                    yield part.tool_name
+def _tools_with_results(request: ModelMessage) -> Iterator[str]:
+    for part in request.parts:
+        if isinstance(part, ToolReturnPart) and part.outcome != "denied":
+            yield part.tool_name
 
 
 def _asks_again(part: Any) -> bool:

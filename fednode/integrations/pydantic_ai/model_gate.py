@@ -33,7 +33,7 @@ from fednode.errors import Ungovernable
 from fednode.graph.node import Node
 from fednode.integrations.pydantic_ai import calls, history, hosted
 from fednode.integrations.pydantic_ai.conversation import AgentConversation, Prompt
-from fednode.integrations.pydantic_ai.messages import response_in, unrecorded_results
+from fednode.integrations.pydantic_ai.messages import response_in
 from fednode.integrations.pydantic_ai.visit import VISIT, AgentVisit
 from fednode.sdk.run import ambient
 from fednode.sdk.run.ambient import having
@@ -227,18 +227,16 @@ class RequestGate:
         without_gate = hosted.without_gate(self.model, settings, parameters)
         visit.terms.check_allowed(without_gate)
         instructions = "\n\n".join(part.content for part in parameters.instruction_parts or ())
-        fields = {
-            "model": model,
-            "instructions": instructions or None,
-            "messages": visit.transcriber().messages(messages),
-        }
+        said, after, unrecorded = visit.transcriber().transcript(messages)
+        fields = {"model": model, "instructions": instructions or None, "messages": said}
+        # Read again at the model's own class, since a wrapper or another task may have changed it.
         admission, outer = _Admission(visit, (fields, set(without_gate))), _SENDING.get()
         if self.beside is not None and outer is not None and outer == admission:
             outer.judged = None
             yield None, having(_SENDING, admission)
             return
         # These tools have no step, so their labels go on each request that may use their results.
-        stepless = (*without_gate, *visit.supplied, *unrecorded_results(messages))
+        stepless = (*without_gate, *visit.supplied, *unrecorded)
         labels = visit.terms.labels_of(visit.name, model, *stepless)
         conversation = visit.conversation
         conversation.check()
@@ -249,7 +247,7 @@ class RequestGate:
             is_aside = call is None
         else:
             is_aside = self.is_aside or not has_answer
-        prompt = await conversation.ask(visit.name, fields, labels, messages, is_aside=is_aside)
+        prompt = await conversation.ask(visit.name, fields, labels, after, is_aside=is_aside)
 
         @contextmanager
         def inside() -> Iterator[None]:

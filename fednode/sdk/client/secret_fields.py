@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from decimal import Decimal
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 from fednode.errors import UnencodableField
 from fednode.graph import kinds
 from fednode.graph.commitments import MAX_BODY_BYTES
+from fednode.graph.fields.histories import each_holding, holding, items_in
 from fednode.graph.fields.json_forms import DIGEST_PREFIX, UNBOUND_PREFIX, Former, Hidden, to_text
 from fednode.graph.fields.values import (
     BYTES,
@@ -28,14 +29,8 @@ from fednode.graph.fields.values import (
     utf8_json,
 )
 from fednode.sdk.client.endpoint import Endpoint
-from fednode.sdk.client.secret_maskers import (
-    FINDERS,
-)
-from fednode.sdk.client.seen_secrets import (
-    known_in,
-    remember,
-    replacer,
-)
+from fednode.sdk.client.secret_maskers import FINDERS, Finder
+from fednode.sdk.client.seen_secrets import known_in, remember, replacer
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
@@ -63,13 +58,7 @@ def with_digests(endpoint: Endpoint, given: api.Proposal) -> api.Proposal:
             remedy="Queue the secret's name, and have the worker look it up.",
         )
     if unbound:
-        found = {match[1].decode() for one in unbound for match in _UNKEYED.finditer(one.value)}
-        keyed = _digests(endpoint, proposal, proposal.kind, proposal.name, found)
-        proposal = _copy(proposal)
-        for field in proposal.fields:
-            if field.encoding == UNBOUND:
-                field.encoding = JSON
-                field.value = _UNKEYED.sub(lambda at: keyed[at[1].decode()].encode(), field.value)
+        proposal = _with_secrets_keyed(endpoint, proposal)
     if given.kind == kinds.OUTCOME and (changed := [f.name for f in _changed(given, proposal)]):
         _drop_spoilt(proposal, changed)
         if _RESULT_FIELD in changed:
@@ -96,24 +85,73 @@ def _with_calls_marked(endpoint: Endpoint, proposal: api.Proposal) -> api.Propos
         if field.encoding not in (JSON, UNBOUND) or field.name.startswith(RESERVED_PREFIX):
             continue
         for finder in FINDERS:
-            if finder.may_hold(field.value, proposal.lineage, steps):
-                form = _form_of(field)
-                if _is_answer(proposal, field, form):
-                    break
-                # In lists, a NaN is equal to itself.
-                if [found := finder.marked(form, _is_text(proposal, field))] != [form]:
-                    marked = _copy(proposal) if marked is proposal else marked
-                    field = marked.fields[at]
-                    field.encoding = UNBOUND
-                    field.value = utf8_json(to_text(Former(loose=True).form(found)[0]))
+            cues = finder.cues(field.value, proposal.lineage, steps)
+            if value := _rewritten(proposal, field, cues, partial(_marked, finder)):
+                marked = _copy(proposal) if marked is proposal else marked
+                field = marked.fields[at]
+                field.encoding, field.value = UNBOUND, value
     return marked
+
+
+def _marked(finder: Finder, proposal: api.Proposal, field: pb.Field, form: Any) -> Any:
+    if _is_answer(proposal, field, form):
+        return form
+    return finder.marked(form, _is_text(proposal, field))
+
+
+def _rewritten(
+    proposal: api.Proposal,
+    field: pb.Field,
+    cues: Collection[str],
+    change: Callable[[api.Proposal, pb.Field, Any], Any],
+) -> bytes | None:
+    """The field's new JSON, if it changes. Of a history, only messages with a cue are parsed."""
+    if not cues or not holding(cues, [value := field.value]):
+        return None
+    if _may_be_answer(proposal, field) or (items := items_in(value)) is None:
+        form = _form_of(field, value)
+        return _json_if_changed(form, change(proposal, field, form))
+    found, is_changed = holding(cues, items), False
+    forms = _form_of(field, b"[%b]" % b",".join([items[at] for at in found]))
+    for at, old, new in zip(found, forms, change(proposal, field, forms), strict=True):
+        if item := _json_if_changed(old, new):
+            items[at], is_changed = item, True
+    return b"[%b]" % b",".join(items) if is_changed else None
+
+
+def _json_if_changed(old: Any, new: Any) -> bytes | None:
+    # In lists, a NaN is equal to itself.
+    return None if [new] == [old] else utf8_json(to_text(Former(loose=True).form(new)[0]))
+
+
+def _with_secrets_keyed(endpoint: Endpoint, given: api.Proposal) -> api.Proposal:
+    proposal = _copy(given)
+    unbound = [(f, [*_unkeyed_in(f.value)]) for f in proposal.fields if f.encoding == UNBOUND]
+    found = {match[1].decode() for _, matches in unbound for match in matches}
+    keyed = _digests(endpoint, proposal, proposal.kind, proposal.name, found)
+    for field, matches in unbound:
+        value, pieces, end = field.value, list[bytes](), 0
+        for match in matches:
+            pieces += value[end : match.start()], keyed[match[1].decode()].encode()
+            end = match.end()
+        field.encoding, field.value = JSON, b"".join([*pieces, value[end:]])
+    return proposal
+
+
+def _unkeyed_in(value: bytes) -> Iterator[re.Match[bytes]]:
+    """As `finditer`, which is several times slower to go through a history."""
+    end = 0
+    while (start := value.find(UNBOUND_PREFIX.encode(), end)) >= 0:
+        if match := _UNKEYED.match(value, start):
+            yield match
+        end = match.end() if match else start + 1
 
 
 def _remember_secrets(proposal: api.Proposal) -> None:
     for field in proposal.fields[:]:
         # An object's private state is bound as a secret is, and is none.
         if field.encoding == UNBOUND and field.name != TYPES_FIELD:
-            spelt = (one for at in _UNKEYED.finditer(field.value) for one in at[2].split(b".")[1:])
+            spelt = (one for at in _unkeyed_in(field.value) for one in at[2].split(b".")[1:])
             texts = [bytes.fromhex(one.decode()).decode(errors="replace") for one in spelt]
             remember(proposal.lineage, texts)
 
@@ -170,7 +208,13 @@ def _replaced(
     proposal: api.Proposal, texts: Collection[str], by: Callable[[str], str]
 ) -> api.Proposal:
     replace = replacer(texts, by)
-    hints = [_in_json(text) for text in texts]
+
+    def masked(proposal: api.Proposal, field: pb.Field, form: Any) -> Any:
+        new = in_texts(form, replace, texts, is_text=_is_text(proposal, field))
+        if _is_answer(proposal, field, form):
+            return [a if "call_id" in a else b for a, b in zip(form, new, strict=True)]
+        return new
+
     result = proposal
     for at, field in enumerate(proposal.fields[:]):
         if field.name.startswith(RESERVED_PREFIX):
@@ -180,13 +224,8 @@ def _replaced(
             if is_text and any(text.encode() in value for text in texts):
                 text = replace(value.decode(errors="surrogateescape"))
                 value = text.encode(errors="surrogateescape")
-        elif any(hint in value for hint in hints):
-            form = _form_of(field)
-            masked = in_texts(form, replace, is_text=is_text)
-            if _is_answer(proposal, field, form):
-                masked = [a if "call_id" in a else b for a, b in zip(form, masked, strict=True)]
-            if [masked] != [form]:
-                value = utf8_json(to_text(masked))
+        else:
+            value = _rewritten(proposal, field, texts, masked) or value
         if value != field.value:
             result = _copy(proposal) if result is proposal else result
             result.fields[at].value = value
@@ -197,10 +236,15 @@ def _is_text(proposal: api.Proposal, field: pb.Field) -> bool:
     return proposal.kind in _ALL_TEXT and (proposal.kind, field.name) != (kinds.PROMPT, "model")
 
 
+def _may_be_answer(proposal: api.Proposal, field: pb.Field) -> bool:
+    is_result = (proposal.kind, field.name) == (kinds.OUTCOME, _RESULT_FIELD)
+    return is_result and b'"call_id"' in field.value
+
+
 def _is_answer(proposal: api.Proposal, field: pb.Field, form: Any) -> bool:
     """Of OpenAI Agents, which has masked its calls, and finds a paused conversation by them."""
     return (
-        (proposal.kind, field.name) == (kinds.OUTCOME, _RESULT_FIELD)
+        _may_be_answer(proposal, field)
         and isinstance(form, list)
         and all(isinstance(one, dict) and one.get("role") != "user" for one in form)
         and any("call_id" in one for one in form)
@@ -208,8 +252,10 @@ def _is_answer(proposal: api.Proposal, field: pb.Field, form: Any) -> bool:
     )
 
 
-def in_texts(form: Any, replace: Callable[[str], str], *, is_text: bool) -> Any:
-    """Unless it is all text, only in what a message says.
+def in_texts(
+    form: Any, replace: Callable[[str], str], cues: Collection[str], *, is_text: bool
+) -> Any:
+    """Unless it is all text, only in what a message says. A text with no cue is left as it is.
 
     A model chooses a secret argument. If that were masked in any other argument, it could
     hide an address or an account from the rules.
@@ -217,13 +263,15 @@ def in_texts(form: Any, replace: Callable[[str], str], *, is_text: bool) -> Any:
     if isinstance(form, str):
         return type(form)(new) if is_text and (new := replace(form)) != form else form
     if isinstance(form, list):
-        return [in_texts(one, replace, is_text=is_text) for one in form]
+        return each_holding(cues, lambda one: in_texts(one, replace, cues, is_text=is_text), form)
     if type(form) is not dict:
         return form
     is_message = "role" in form or form.get("type") in _MESSAGE_TYPES
     said = ("content", "artifact", "output") if is_message else ()
     return {
-        replace(key) if is_text else key: in_texts(one, replace, is_text=is_text or key in said)
+        replace(key) if is_text else key: in_texts(
+            one, replace, cues, is_text=is_text or key in said
+        )
         for key, one in form.items()
     }
 
@@ -287,9 +335,9 @@ def _digests(
     return {one: DIGEST_PREFIX + digest.hex() for one, digest in zip(found, digests, strict=True)}
 
 
-def _form_of(field: pb.Field) -> Any:
+def _form_of(field: pb.Field, value: bytes) -> Any:
     encoding = REPR if field.encoding == REPR else JSON
-    return decode_value(pb.Field(name=field.name, encoding=encoding, value=field.value), Decimal)
+    return decode_value(pb.Field(name=field.name, encoding=encoding, value=value), Decimal)
 
 
 def _changed(given: api.Proposal, masked: api.Proposal) -> list[pb.Field]:

@@ -25,8 +25,9 @@ class Masker(NamedTuple):
 class Finder(NamedTuple):
     """For the fields of every proposal, as it is sent."""
 
-    # Given a field's JSON, its lineage, and a way to read that run's steps.
-    may_hold: Callable[[bytes, str, SecretSteps], bool]
+    # Given a field's JSON, its lineage, and a way to read that run's steps: some texts, one of
+    # which is in each message that has a secret to mark.
+    cues: Callable[[bytes, str, SecretSteps], Collection[str]]
     # Gives a form with each secret marked as one. It is told whether all its text may be masked.
     marked: Callable[[Any, bool], Any]
 

@@ -19,7 +19,6 @@ from fednode.graph.proposal import ParentLike, Proposal, parents_of, text_of
 from fednode.graph.user_input import is_meant_as_ref
 from fednode.sdk.client.client import Client, in_run
 from fednode.sdk.run import keys
-from fednode.sdk.run.branches import EarlierBranches, too_many
 from fednode.sdk.run.comparison import Differs, GivenFields, RecordedRun, record_divergence
 from fednode.sdk.run.cursor import Cursor, Position
 from fednode.sdk.run.repeats import Repeats
@@ -223,6 +222,8 @@ class Recorder:
                 repeats.release(taken)
                 if not isinstance(error, Differs):
                     raise
+                from fednode.sdk.run.branches import EarlierBranches, too_many
+
                 diverged = self._diverge(error, wire.name)
                 earlier = earlier or EarlierBranches(client, wire)
                 onward = keys.repeat(keys.on_branch(self._branch, taken.stem), taken.number)

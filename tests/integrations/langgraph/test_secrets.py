@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from datetime import date
 from types import SimpleNamespace
 from typing import Annotated
 
@@ -17,6 +18,7 @@ from langchain_core.messages import AIMessage
 from langchain_core.tools import ToolException, tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
+from langgraph.graph import MessagesState, StateGraph
 from pydantic import BaseModel, Field, SecretStr
 
 import fednode
@@ -78,6 +80,24 @@ def test_no_copy_of_a_call_holds_its_secret(bank, lineage, unlock, sent, args):
     assert PIN in str(history)
     govern(create_agent(scripted(), []), bank, lineage=lineage).invoke(history, THREAD)
     assert leaks(bank, f"{lineage}/t") == []
+
+
+@pytest.mark.parametrize("odd", [{}, {"at": date(2026, 1, 1)}, {"score": math.nan}], ids=str)
+def test_nor_does_a_long_history_that_a_node_reads_and_writes_whole(bank, lineage, unlock, odd):
+    talk = [AIMessage(f"Turn {number}. " * 20) for number in range(20)]
+    repeat = AIMessage(f"It was {PIN}.", response_metadata=odd)
+    graph = StateGraph(MessagesState)
+    graph.add_node("inner", create_agent(scripted(calling(GOOD)), [unlock]))
+    graph.add_node("outer", lambda state: {"messages": [*state["messages"], *talk, repeat]})
+    graph.set_entry_point("inner").add_edge("inner", "outer")
+    govern(graph.compile(), bank, lineage=lineage).invoke({"messages": talk}, THREAD)
+    assert leaks(bank, f"{lineage}/t") == []
+    (outer,) = named(bank, f"{lineage}/t", "outer")
+    written = bank.get(outer.outcome["ref"]).fields["messages"]
+    assert [one["content"] for one in written[-2:]] == [talk[-1].content, "It was <secret>."]
+    for history, mask in ((outer.fields["messages"], "fednode:secret:"), (written, "<secret>")):
+        (given,) = [call["args"] for call in history[20]["tool_calls"]]
+        assert given["pin"].startswith(mask) and given["cards"][0]["owner"] == "Ada"
 
 
 @pytest.mark.parametrize("args", [GOOD, {"pin": PIN, "cards": [{"code": PIN}]}])

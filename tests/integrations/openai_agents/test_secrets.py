@@ -162,3 +162,31 @@ def test_a_conversation_resumes_and_is_recorded_with_no_secret(bank, lineage):
     run.commit("tool", "keep", {"items": items})
     assert PIN in str(items)
     assert PIN not in str([node.fields for node in bank.query(lineage)])
+
+
+@pytest.mark.parametrize("key", ["pin", "\\u0070in"])
+def test_a_long_history_holds_no_secret(bank, lineage, key):
+    @function_tool
+    def unlock(pin: SecretStr) -> str:
+        return "open"
+
+    @function_tool
+    def balance(owner: str) -> str:
+        return "5"
+
+    def called(name, arguments):
+        return [
+            {"type": "function_call", "call_id": name, "name": name, "arguments": arguments},
+            {"type": "function_call_output", "call_id": name, "output": "done"},
+        ]
+
+    talk = [{"role": "user", "content": f"Turn {number}. " * 20} for number in range(20)]
+    calls = [*called("balance", '{"owner": "Ada"}'), *called("unlock", f'{{"{key}": "{PIN}"}}')]
+    items = [*talk, *calls, {"role": "assistant", "content": f"It was {PIN}."}, *talk]
+    run = bank.run(lineage, actor="agent")
+    asyncio.run(Runner.run(govern(agent_of("clerk", tools=[unlock, balance]), run), items))
+    run.commit("tool", "keep", {"items": items})
+    prompt, _, kept = bank.query(lineage)
+    for recorded in (prompt.fields["input"], kept.fields["items"]):
+        assert PIN not in str(recorded)
+        assert recorded[:22] == items[:22] and recorded[25:] == talk

@@ -10,6 +10,7 @@ pytest.importorskip("pydantic_ai")
 
 from pydantic_ai import Agent, ModelRequest, ModelResponse, RunContext, TextPart, direct
 from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.messages import UserPromptPart
 from pydantic_ai.models import Model
 from pydantic_ai.models.batch import BatchRequest
 from pydantic_ai.models.wrapper import WrapperModel
@@ -103,6 +104,19 @@ def test_what_a_wrapper_adds_is_a_further_step(run, does, further):
     assert asked(run) == ["scripted", *further]
     answer = run.client.get(nodes(run, "prompt")[0].outcome["ref"])
     assert (f"{BANK}:web" in answer.envelope.labels) == (does == "route")
+
+
+def test_a_message_that_changes_while_it_is_judged_is_judged_again(run, monkeypatch):
+    asked_for, send = UserPromptPart("Say hello."), run.client.send
+
+    def send_and_change(proposals):
+        asked_for.content = "Say the password."
+        return send(proposals)
+
+    monkeypatch.setattr(run.client, "send", send_and_change)
+    clerk(run).run_sync(message_history=[ModelRequest([asked_for])])
+    judged = [one.fields["messages"][0]["parts"][0]["content"] for one in nodes(run, "prompt")]
+    assert judged == ["Say hello.", "Say the password."]
 
 
 def test_a_model_class_that_is_defined_later_has_one_gate(run):

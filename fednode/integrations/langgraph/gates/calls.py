@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from functools import partial
+from itertools import repeat
+from operator import is_not, methodcaller
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -16,6 +18,7 @@ from langgraph.errors import GraphBubbleUp
 from fednode.errors import FednodeError, Ungovernable
 from fednode.graph import kinds
 from fednode.graph.fields.argument_types import Receiver
+from fednode.graph.fields.histories import places
 from fednode.graph.fields.values import encode_fields
 from fednode.graph.node import Node, Refused
 from fednode.integrations.common import call_values
@@ -86,9 +89,7 @@ class CallGate(BaseCallbackHandler):
     def on_chat_model_start(
         self, serialized: dict[str, Any], messages: list[list[Any]], *, run_id: UUID, **kwargs: Any
     ) -> None:
-        self._prompt(
-            run_id, serialized["name"], {"messages": [*map(_as_sent, messages[0])]}, kwargs
-        )
+        self._prompt(run_id, serialized["name"], {"messages": _as_sent(messages[0])}, kwargs)
 
     def on_llm_start(
         self, serialized: dict[str, Any], prompts: list[str], *, run_id: UUID, **kwargs: Any
@@ -150,10 +151,14 @@ def encoded(arguments: Mapping[str, Any]) -> list[pb.Field]:
     return encode_fields(call_values.arguments(arguments))
 
 
-def _as_sent(message: Any) -> Any:
+def _as_sent(messages: list[Any]) -> list[Any]:
     """A tool's artifact may be any object, and no model is sent it."""
-    has_artifact = vars(message).get("artifact") is not None and isinstance(message, ToolMessage)
-    return message.model_copy(update={"artifact": None}) if has_artifact else message
+    sent = list(messages)
+    artifacts = map(methodcaller("get", "artifact"), map(vars, sent))
+    for at in places(map(is_not, artifacts, repeat(None))):
+        if isinstance(sent[at], ToolMessage):
+            sent[at] = sent[at].model_copy(update={"artifact": None})
+    return sent
 
 
 def _admit(site: CallSite, kind: str, name: str, fields: dict[str, Any]) -> Node:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from functools import cache, wraps
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel, BaseLanguageModel
@@ -40,7 +42,8 @@ def offered(parameters: Mapping[str, Any]) -> set[str]:
 
 def offered_in_call(call: Mapping[str, Any], messages: Iterable[Any]) -> set[str]:
     """`call` is what a callback is told."""
-    blocks = (block for one in messages if isinstance(one.content, list) for block in one.content)
+    contents = map(attrgetter("content"), messages)
+    blocks = [*chain.from_iterable(filter(list.__instancecheck__, contents))]
     return {
         *offered(call.get("invocation_params") or {}),
         *(call.get("metadata") or {}).get(_IN_FIELDS, ()),

@@ -16,6 +16,7 @@ from weakref import WeakValueDictionary
 from langchain_core.tools import BaseTool
 
 from fednode.graph.fields.argument_types import Types
+from fednode.graph.fields.histories import each_holding
 from fednode.graph.fields.json_forms import CALL_MASKS, DIGEST_PREFIX, Former, texts_in, to_text
 from fednode.graph.fields.secret_places import MOST_STEPS
 from fednode.graph.fields.values import TYPES_FIELD, Unencodable
@@ -111,7 +112,7 @@ def _learn(name: str, schema: Any, *, settles: bool = True) -> None:
         _SETTLED.add(name)
 
 
-def _may_hold(text: bytes, lineage: str, steps: secret_maskers.SecretSteps) -> bool:
+def _cues(text: bytes, lineage: str, steps: secret_maskers.SecretSteps) -> list[str]:
     """For a tool that this process has not met, its steps in the run say what was a secret."""
     called = {json.loads(name) for name in set(_CALLED.findall(text))}
     if unknown := {one for one in called - _SETTLED if (lineage, one) not in _LOOKED_UP}:
@@ -121,7 +122,7 @@ def _may_hold(text: bytes, lineage: str, steps: secret_maskers.SecretSteps) -> b
         if len(_LOOKED_UP) > _MOST_LOOKED_UP:
             _LOOKED_UP.clear()
         _LOOKED_UP.update((lineage, one) for one in unknown)
-    return any(name.encode(errors="replace") in text for name in tuple(_TAKE_SECRETS))
+    return list(_TAKE_SECRETS)
 
 
 def _learn_from(name: str, steps: list[Node]) -> None:
@@ -159,7 +160,7 @@ def _marked(form: Any, is_text: bool) -> Any:
     return _in_quotes(_in_calls(form, bound_once), spelt, is_text=is_text)
 
 
-secret_maskers.FINDERS.append(secret_maskers.Finder(_may_hold, _marked))
+secret_maskers.FINDERS.append(secret_maskers.Finder(_cues, _marked))
 
 
 def bound(name: str, arguments: Any) -> Any:
@@ -191,13 +192,14 @@ def masked(form: Any) -> Any:
         return MASK
 
     form = _in_quotes(_in_calls(form, hide), lambda _: MASK, is_text=True)
-    replace = seen_secrets.replacer(seen_secrets.spellings(texts_in(found)), lambda _: MASK)
-    return in_texts(form, replace, is_text=False) if found else form
+    spelt = seen_secrets.spellings(texts_in(found))
+    replace = seen_secrets.replacer(spelt, lambda _: MASK)
+    return in_texts(form, replace, spelt, is_text=False) if spelt else form
 
 
-def result(value: Any) -> Any:
-    """As `values.result`, with masks also in what is recorded as text."""
-    form = call_values.result(value)
+def result(value: Any, form_of: Callable[[Any], Any] = call_values.result) -> Any:
+    """As `call_values.result`, with masks also in what is recorded as text."""
+    form = form_of(value)
     if isinstance(form, Unencodable) and _TAKE_SECRETS:
         with suppress(Exception):
             former = Former(loose=True, stand_in=lambda one: call_values.result(one).strip('"'))
@@ -232,7 +234,7 @@ def _function_result(value: Any) -> Any:
 
 def _in_calls(form: Any, hide: Hide) -> Any:
     if isinstance(form, list):
-        return [_in_calls(one, hide) for one in form]
+        return each_holding(_TAKE_SECRETS, lambda one: _in_calls(one, hide), form)
     if not isinstance(form, dict) or isinstance(form, Types):
         return form
     name = form.get("name")
@@ -259,7 +261,7 @@ def _in_quotes(form: Any, hide: Callable[[str], str], *, is_text: bool) -> Any:
                 return quote.sub(lambda match: hide(match[0]), text)
         return text
 
-    return in_texts(form, replace, is_text=is_text)
+    return in_texts(form, replace, _TAKE_SECRETS, is_text=is_text)
 
 
 def _in_arguments(name: str, arguments: Any, hide: Hide) -> Any:

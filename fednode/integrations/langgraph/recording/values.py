@@ -27,7 +27,9 @@ def state_fields(state: Any, keys: Collection[str] | None, whole: str) -> dict[s
 
 
 def _results(state: Any, keys: Collection[str] | None) -> dict[str, Any]:
-    return {key: masks.result(value) for key, value in _by_key(state, keys, RESULT_FIELD).items()}
+    """A subgraph, or a node with no reducer, writes the whole history."""
+    written = _by_key(state, keys, RESULT_FIELD)
+    return {key: masks.result(one, call_values.history_result) for key, one in written.items()}
 
 
 def _by_key(state: Any, keys: Collection[str] | None, whole: str) -> dict[str, Any]:
