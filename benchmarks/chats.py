@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import secrets
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from copy import copy
-from itertools import count, islice, pairwise, repeat
+from itertools import chain, count, islice, pairwise, repeat
 from pathlib import Path
 from typing import Any
+
+from pydantic import SecretStr
 
 import fednode
 from benchmarks import workload
@@ -19,9 +23,38 @@ from benchmarks.workload import BANK, check
 from fednode.daemon.local import LocalFederation
 
 TURN_BYTES = 1000
+PASSWORD = "correct horse battery staple"
 
+# A tool's name, and its arguments.
+Call = tuple[str, dict[str, str]]
 # Each item is one turn, a question and its answer, in the next of the runs with those lineages.
-Chat = Callable[[fednode.Peer, Iterator[str]], Iterator[None]]
+# Its model gives the next of those replies. With no peer, the framework runs by itself.
+Chat = Callable[[fednode.Peer | None, Iterator[str], Iterator[str | Call]], Iterator[None]]
+
+
+def talk() -> Iterator[str | Call]:
+    return iter(_message, None)
+
+
+def tool_use() -> Iterator[str | Call]:
+    """A tool's call before each answer. The first has a secret, which the history then keeps."""
+    yield sign_in.__name__, {"password": PASSWORD}
+    while True:
+        yield _message()
+        yield look_up.__name__, {"query": secrets.token_hex(16)}
+
+
+STYLES = {"talk": talk, "tools": tool_use}
+
+
+def sign_in(password: SecretStr) -> str:
+    """Signs in."""
+    return "Signed in."
+
+
+def look_up(query: str) -> str:
+    """Looks something up."""
+    return f"Nothing is known of {query}."
 
 
 def disk_bytes(bench: Bench, chat: Chat, turns: int, *, new_runs: bool) -> int:
@@ -30,7 +63,7 @@ def disk_bytes(bench: Bench, chat: Chat, turns: int, *, new_runs: bool) -> int:
     with bench.scratch() as folder:
         directory = LocalFederation(folder, [BANK])[BANK]
         with fednode.open(directory) as peer:
-            for _ in islice(chat(peer, lineages(lineage, new_runs)), turns):
+            for _ in islice(chat(peer, lineages(lineage, new_runs), talk()), turns):
                 pass
             prompts = (one.fields for one in peer.query(lineage, kind="prompt"))
             recorded = [len(one.get("messages") or one["input"]) for one in prompts]
@@ -41,7 +74,7 @@ def disk_bytes(bench: Bench, chat: Chat, turns: int, *, new_runs: bool) -> int:
 def traffic_by_turn(directory: Path, chat: Chat, turns: int, *, new_runs: bool) -> list[Traffic]:
     """Through `connect` to that served peer."""
     with counted(directory) as (peer, traffic):
-        turns_taken = chat(peer, lineages(workload.new_lineage(), new_runs))
+        turns_taken = chat(peer, lineages(workload.new_lineage(), new_runs), talk())
         sums = [Traffic(), *(copy(traffic) for _ in islice(turns_taken, turns))]
     return [Traffic(b.sent - a.sent, b.received - a.received) for a, b in pairwise(sums)]
 
@@ -50,20 +83,44 @@ def lineages(under: str, new_runs: bool) -> Iterator[str]:
     return (f"{under}/{turn}" for turn in count()) if new_runs else repeat(f"{under}/chat")
 
 
-def plain_steps(peer: fednode.Peer, lineages: Iterator[str]) -> Iterator[None]:
-    messages = []
+def plain_steps(
+    peer: fednode.Peer | None, lineages: Iterator[str], replies: Iterator[str | Call]
+) -> Iterator[None]:
+    messages: list[dict[str, Any]] = []
     for run in _runs(peer, lineages):
         messages.append({"role": "user", "content": _message()})
-        with run.step("prompt", "assistant", {"messages": messages}) as step:
-            step.output(result=(answer := _message()))
-        messages.append({"role": "assistant", "content": answer})
+        for reply in replies:
+            if run is not None:
+                with run.step("prompt", "assistant", {"messages": messages}) as step:
+                    step.output(result=reply if isinstance(reply, str) else reply[0])
+            if isinstance(reply, str):
+                messages.append({"role": "assistant", "content": reply})
+                break
+            name, given = reply
+            typed = {key: SecretStr(one) if one == PASSWORD else one for key, one in given.items()}
+            with nullcontext() if run is None else run.step("tool", name, typed):
+                result = globals()[name](**typed)
+            messages.append({"role": "assistant", "tool_calls": [{"name": name, "input": given}]})
+            messages.append({"role": "tool", "content": result})
         yield
 
 
-def langgraph(peer: fednode.Peer, lineages: Iterator[str]) -> Iterator[None]:
+def langgraph(
+    peer: fednode.Peer | None, lineages: Iterator[str], replies: Iterator[str | Call]
+) -> Iterator[None]:
     models = from_this_environment("langchain_core.language_models.fake_chat_models")
+    message = from_this_environment("langchain_core.messages").AIMessage
+    tools, replies = _tools_for(replies)
+    answers = (
+        one
+        if isinstance(one, str)
+        else message("", tool_calls=[{"name": one[0], "args": one[1], "id": _call_id()}])
+        for one in replies
+    )
+    model = type("Fake", (models.GenericFakeChatModel,), {"bind_tools": lambda it, *_, **__: it})
     agent = from_this_environment("langchain.agents").create_agent(
-        models.GenericFakeChatModel(messages=iter(_message, None)),
+        model(messages=answers),
+        tools,
         checkpointer=from_this_environment("langgraph.checkpoint.memory").InMemorySaver(),
     )
     from fednode.integrations.langgraph import govern
@@ -72,7 +129,7 @@ def langgraph(peer: fednode.Peer, lineages: Iterator[str]) -> Iterator[None]:
     for lineage in lineages:
         # A thread is a run, so a new run is a new thread that is given the history.
         under, _, thread = lineage.rpartition("/")
-        chat = chat or govern(agent, peer, lineage=under)
+        chat = chat or (agent if peer is None else govern(agent, peer, lineage=under))
         given = [*(history if lineage != last else ()), ("user", _message())]
         with from_this_environment("langsmith").tracing_context(enabled=False):
             state = chat.invoke({"messages": given}, {"configurable": {"thread_id": thread}})
@@ -80,36 +137,46 @@ def langgraph(peer: fednode.Peer, lineages: Iterator[str]) -> Iterator[None]:
         yield
 
 
-def openai_session(peer: fednode.Peer, lineages: Iterator[str]) -> Iterator[None]:
-    session = from_this_environment("agents").SQLiteSession("chat")
+def openai_session(
+    peer: fednode.Peer | None, lineages: Iterator[str], replies: Iterator[str | Call]
+) -> Iterator[None]:
+    session, agent = from_this_environment("agents").SQLiteSession("chat"), _openai_agent(replies)
     try:
         for run in _runs(peer, lineages):
-            _openai_turn(run, _message(), session)
+            _openai_turn(agent, run, _message(), session)
             yield
     finally:
         session.close()
 
 
-def openai_input_list(peer: fednode.Peer, lineages: Iterator[str]) -> Iterator[None]:
-    history: list[Any] = []
+def openai_input_list(
+    peer: fednode.Peer | None, lineages: Iterator[str], replies: Iterator[str | Call]
+) -> Iterator[None]:
+    history, agent = list[Any](), _openai_agent(replies)
     for run in _runs(peer, lineages):
-        result = _openai_turn(run, [*history, {"role": "user", "content": _message()}], None)
+        result = _openai_turn(agent, run, [*history, {"role": "user", "content": _message()}], None)
         history = result.to_input_list()
         yield
 
 
-def pydantic_ai(peer: fednode.Peer, lineages: Iterator[str]) -> Iterator[None]:
+def pydantic_ai(
+    peer: fednode.Peer | None, lineages: Iterator[str], replies: Iterator[str | Call]
+) -> Iterator[None]:
     library = from_this_environment("pydantic_ai")
+    tools, replies = _tools_for(replies)
     from fednode.integrations.pydantic_ai import govern
 
     async def answer(*_: object) -> Any:
-        return library.ModelResponse([library.TextPart(_message())])
+        reply = next(replies)
+        part = library.TextPart(reply) if isinstance(reply, str) else library.ToolCallPart(*reply)
+        # Without a usage, the fake model would count the words of the whole history.
+        return library.ModelResponse([part], usage=library.RequestUsage(input_tokens=1))
 
     model = from_this_environment("pydantic_ai.models.function").FunctionModel(answer)
-    agent, history = library.Agent(model, name="assistant"), None
+    agent, history = library.Agent(model, name="assistant", tools=tools), None
     for run in _runs(peer, lineages):
-        result = asyncio.run(govern(agent, run).run(_message(), message_history=history))
-        history = result.all_messages()
+        asked = agent if run is None else govern(agent, run)
+        history = asyncio.run(asked.run(_message(), message_history=history)).all_messages()
         yield
 
 
@@ -122,32 +189,55 @@ CHATS: dict[str, Chat] = {
 }
 
 
-def _openai_turn(run: fednode.Run, given: Any, session: Any) -> Any:
+def _openai_agent(replies: Iterator[str | Call]) -> Any:
+    agents, types = map(from_this_environment, ("agents", "openai.types.responses"))
+    tools, replies = _tools_for(replies)
+
+    async def get_response(*_: object, **__: object) -> Any:
+        if isinstance(reply := next(replies), str):
+            item = types.ResponseOutputMessage(
+                id=f"msg_{secrets.token_hex(24)}",
+                type="message",
+                role="assistant",
+                status="completed",
+                content=[{"type": "output_text", "text": reply, "annotations": []}],
+            )
+        else:
+            name, given = reply
+            item = types.ResponseFunctionToolCall(
+                type="function_call", call_id=_call_id(), name=name, arguments=json.dumps(given)
+            )
+        return agents.ModelResponse([item], agents.Usage(), None)
+
+    model = type("Fake", (agents.Model,), {"get_response": get_response, "stream_response": None})
+    return agents.Agent(name="assistant", model=model(), tools=[*map(agents.function_tool, tools)])
+
+
+def _openai_turn(agent: Any, run: fednode.Run | None, given: Any, session: Any) -> Any:
     agents = from_this_environment("agents")
     from fednode.integrations.openai_agents import govern
 
-    async def get_response(*_: object, **__: object) -> Any:
-        text = {"type": "output_text", "text": _message(), "annotations": []}
-        message = from_this_environment("openai.types.responses").ResponseOutputMessage(
-            id=f"msg_{secrets.token_hex(24)}",
-            type="message",
-            role="assistant",
-            status="completed",
-            content=[text],
-        )
-        return agents.ModelResponse([message], agents.Usage(), None)
-
-    model = type("Fake", (agents.Model,), {"get_response": get_response, "stream_response": None})
-    agent = govern(agents.Agent(name="assistant", model=model()), run)
+    asked = agent if run is None else govern(agent, run)
     untraced = agents.RunConfig(tracing_disabled=True)
-    return asyncio.run(agents.Runner.run(agent, given, session=session, run_config=untraced))
+    return asyncio.run(agents.Runner.run(asked, given, session=session, run_config=untraced))
 
 
-def _runs(peer: fednode.Peer, lineages: Iterator[str]) -> Iterator[fednode.Run]:
+def _tools_for(replies: Iterator[str | Call]) -> tuple[list[Any], Iterator[str | Call]]:
+    """None for a chat that only talks, since a whole process remembers a tool with a secret."""
+    first = next(replies)
+    return [] if isinstance(first, str) else [sign_in, look_up], chain([first], replies)
+
+
+def _runs(peer: fednode.Peer | None, lineages: Iterator[str]) -> Iterator[fednode.Run | None]:
     run = None
     for lineage in lineages:
-        run = run if run and run.lineage == lineage else peer.run(lineage)
+        if peer is not None and not (run and run.lineage == lineage):
+            run = peer.run(lineage)
         yield run
+
+
+def _call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
 
 
 def _message() -> str:

@@ -29,7 +29,8 @@ class Fact:
     title: str
     figure: str
     target: str
-    met: bool
+    # None for a figure that has no bound.
+    met: bool | None
 
 
 def syncs_a_commit(bench: Bench) -> list[Fact]:
@@ -100,6 +101,23 @@ def _one_chat(bench: Bench, served: Path, name: str, new_runs: bool) -> list[Fac
         Fact(against, f"{long / short:.1f} times the disk", "at most 12", long <= 12 * short),
         Fact(wire, f"{late:,.0f} against {early:,.0f}", "within 5%", late <= 1.05 * early),
     ]
+
+
+def chat_time(bench: Bench) -> list[Fact]:
+    turns = bench.scaled(_CHAT_TURNS, unit=10)
+    return [_one_chats_time(bench, *way, turns) for way in product(chats.CHATS, chats.STYLES)]
+
+
+def _one_chats_time(bench: Bench, name: str, style: str, turns: int) -> Fact:
+    with bench.scratch() as folder:
+        added = in_new_process(probes.chat_growth, folder, name, style, turns)
+    client, peer, bare, own = (added[one] * 1000 for one in ("client", "peer", "bare", "framework"))
+    title = f"CPU time that turn {turns} takes beyond turn {turns // 10}: {name}, {style}"
+    figure = (
+        f"{client:.1f} ms in the client and {peer:.1f} ms in the peer, "
+        f"beside the framework's own {own:.1f} ms"
+    )
+    return Fact(title, figure, f"near the {bare:.1f} ms of `json` and SHA-256", None)
 
 
 def streaming(bench: Bench) -> list[Fact]:
@@ -197,6 +215,7 @@ FACTS: dict[str, Callable[[Bench], list[Fact]]] = {
     "open": opening,
     "disk": disk,
     "chat": chat,
+    "chat-time": chat_time,
     "streaming": streaming,
     "verifier-memory": verifier_memory,
     "imports": imports,

@@ -120,6 +120,12 @@ def import_traces(directory: str, file: str, partition: str, spans: int) -> dict
         return {"seconds": seconds, "peak": peak_bytes() - before}
 
 
+def chat_growth(folder: str, name: str, style: str, turns: int) -> dict[str, float]:
+    from benchmarks.chat_growth import added_by_history
+
+    return added_by_history(Path(folder), name, style, turns)
+
+
 def keep_busy(peer: fednode.Peer, filled: str, nodes: int, added: int) -> None:
     """Commits in each way, reads runs from all over the log, streams a long answer and anchors."""
     workload.commit_batches(peer, workload.steps(workload.new_lineage(), added))

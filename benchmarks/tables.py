@@ -106,8 +106,8 @@ def _figure(figures: Sequence[float], is_rate: bool) -> str:
     return f"{median:,.0f}/s" if is_rate else f"{median * 1000:.2f} ms"
 
 
-def _result(met: bool) -> str:
-    return "met" if met else "**missed**"
+def _result(met: bool | None) -> str:
+    return {True: "met", False: "**missed**", None: ""}[met]
 
 
 def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

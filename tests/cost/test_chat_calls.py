@@ -1,13 +1,18 @@
-"""A longer history adds only the Python calls that turn its messages into JSON."""
+"""No line of Python runs for an earlier message, but to turn an object into JSON."""
 
 import json
 import subprocess
 import sys
 from pathlib import Path
 
-from fednode.graph.fields.values import beyond
+import pytest
 
-# In a process of its own, since a thread that has started cannot be given a profiler.
+from benchmarks import chats
+from fednode.errors import UnencodableField
+from fednode.graph.fields.values import JSON, beyond, check_encoded
+from fednode.v1 import node_pb2 as pb
+
+# In a process of its own, since a thread that has started cannot be given a tracer.
 COUNT = """
 import _thread, json, os, sys, threading
 from collections import Counter
@@ -19,55 +24,72 @@ from benchmarks import chats
 from benchmarks.workload import BANK
 from fednode.daemon.local import LocalFederation
 
-package, calls, added = os.path.dirname(fednode.__file__), [], {}
+package, lines, added = os.path.dirname(fednode.__file__), [], {}
+style = chats.STYLES[sys.argv[2]]
 
 def note(frame, event, _):
-    if event == "call" and frame.f_code.co_filename.startswith(package):
-        calls.append(frame.f_code.co_name)
+    if frame.f_code.co_filename.startswith(package):
+        lines.append(frame.f_code.co_qualname)
+        return note
 
 def turn_after(turns, skipped):
-    sys.setprofile(None)
+    sys.settrace(None)
     list(islice(turns, skipped))
-    calls.clear()
-    sys.setprofile(note)
+    lines.clear()
+    sys.settrace(note)
     next(turns)
-    return Counter(calls)
+    return Counter(lines)
 
-def profiled(work, *arguments):
-    sys.setprofile(note)
+def traced(work, *arguments):
+    sys.settrace(note)
     work(*arguments)
 
 start = _thread.start_new_thread
-_thread.start_new_thread = lambda work, arguments: start(profiled, (work, *arguments))
-threading.setprofile(note)
+_thread.start_new_thread = lambda work, arguments: start(traced, (work, *arguments))
+threading.settrace(note)
 with fednode.open(LocalFederation(Path(sys.argv[1]), [BANK])[BANK]) as peer:
     for number, (name, chat) in enumerate(chats.CHATS.items()):
-        turns = chat(peer, chats.lineages(f"{BANK}/{number}", new_runs=False))
-        early, late = turn_after(turns, 9), turn_after(turns, 19)
+        turns = chat(peer, chats.lineages(f"{BANK}/{number}", new_runs=False), style())
+        # Now and then a turn has some upkeep to do, which the next does not.
+        early, late = turn_after(turns, 5), turn_after(turns, 13) & turn_after(turns, 0)
         assert early["encode_fields"] >= 2
-        added[name] = {one: n / 40 for one, n in (late - early).items() if n >= 20}
+        added[name] = {one: n for one, n in (late - early).items() if n >= int(sys.argv[3])}
 print(json.dumps(added))
 """
 
 
-def test_calls_that_each_earlier_message_adds_to_a_turn(tmp_path):
-    command = [sys.executable, "-c", COUNT, tmp_path]
+@pytest.mark.parametrize("style", chats.STYLES)
+def test_what_runs_more_after_14_more_turns(tmp_path, style):
+    # A loop over the new messages in each prompt runs more lines than this, and a bisection fewer.
+    least = {"talk": 42, "tools": 168}[style]
+    command = [sys.executable, "-c", COUNT, tmp_path, style, str(least)]
     added = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
-    most = {
-        "run.step": 0,
-        "OpenAI Agents with a session": 0,
-        "OpenAI Agents with to_input_list": 0,
-        # Two for the node's state, and three for the prompt.
-        "LangGraph": 5,
-        # Two at each of the model's gates, and the marks that carry labels.
-        "Pydantic AI": 6,
-    }
-    assert added.keys() == most.keys()
-    for name, calls in added.items():
-        assert sum(calls.values()) <= most[name] * 1.1, (name, calls)
+    assert added.keys() == chats.CHATS.keys()
+    # Its messages are dataclasses, of which the log holds only what was said.
+    transcribing = added.pop("Pydantic AI")
+    assert 0 < sum(transcribing.values()) <= {"talk": 1_100, "tools": 11_000}[style], transcribing
+    assert added == {name: {} for name in added}
 
 
 def test_the_peer_parses_only_the_new_turn():
     before, after = (json.dumps([{"n": n} for n in range(size)]).encode() for size in (99, 100))
     assert beyond(before, after) == b'[0, {"n": 99}]'
     assert beyond(after, after) == b"0"
+
+
+HISTORY = json.dumps([{"n": n} for n in range(999)]).encode()
+
+
+def test_and_an_earlier_message_that_has_changed():
+    assert beyond(HISTORY, HISTORY.replace(b": 5}", b": -5}")) == b'[{"n": -5}]'
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [b'5, "n": 6}', b"5},}", b"5}]", b"5}}", b'"\xff"}', b"05}", b"[" * 199 + b"]" * 199 + b"}"],
+    ids=lambda changed: repr(changed[:12]),
+)
+def test_a_changed_message_is_still_checked(changed):
+    rest = beyond(HISTORY, HISTORY.replace(b": 5}", b": " + changed))
+    with pytest.raises(UnencodableField):
+        check_encoded([pb.Field(name="messages", encoding=JSON, value=rest)])
