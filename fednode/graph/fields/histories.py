@@ -13,8 +13,9 @@ from dataclasses import is_dataclass
 from functools import lru_cache
 from itertools import chain, compress, count
 from operator import attrgetter, length_hint
-from typing import Any
+from typing import Any, NamedTuple
 
+from fednode.graph.commitments import MAX_BODY_BYTES
 from fednode.graph.fields.json_forms import (
     PLAIN,
     Former,
@@ -33,16 +34,21 @@ _CONTAINERS = frozenset({list, dict})
 _PLAIN_OR_CONTAINERS = PLAIN | _CONTAINERS
 
 
+class Measures(NamedTuple):
+    # At most that of its JSON.
+    size: int
+    parts: int
+    floats: list[float]
+
+
 class PlainList(list[Any]):
     """A long list of JSON's own types alone, with no secret, class or shape to look for.
 
     Its parts are still the program's own, so it is encoded at once, and never kept.
     """
 
-    __slots__ = ("floats", "size")
-    floats: list[float]
-    # At most that of its JSON.
-    size: int
+    __slots__ = ("measures",)
+    measures: Measures
 
 
 def measured(value: Any) -> Any:
@@ -54,9 +60,9 @@ def measured(value: Any) -> Any:
 def plain_size(value: Any) -> int:
     """At most the size of its JSON, for a long value of JSON's own types alone. Otherwise 0."""
     if type(value) is PlainList:
-        return value.size
+        return value.measures.size
     is_long = type(value) in _CONTAINERS and len(value) >= _FEWEST_ITEMS
-    return _measure(value, []) if is_long else 0
+    return measures.size if is_long and (measures := _measure(value)) else 0
 
 
 def measured_form(value: Any, former: Former) -> Any:
@@ -67,10 +73,11 @@ def measured_form(value: Any, former: Former) -> Any:
     def forms(items: list[Any], halvings: int) -> list[Any]:
         if len(items) < _FEWEST_ITEMS or not halvings:
             return former.form(items)[0]  # type: ignore[no-any-return]
+        if plain := _as_plain(_rows(items)):
+            former.count(plain.measures.parts)
+            return plain
         half = len(items) // 2
-        return _as_plain(_rows(items)) or (
-            forms(items[:half], halvings - 1) + forms(items[half:], halvings - 1)
-        )
+        return forms(items[:half], halvings - 1) + forms(items[half:], halvings - 1)
 
     return measured(forms(value, _MOST_HALVINGS + 1))
 
@@ -79,9 +86,10 @@ def plain_json(plain: PlainList) -> bytes | None:
     """The bytes that `json` gives, in a tenth of its time. None if msgspec's would differ."""
     from msgspec import EncodeError, json
 
+    floats = plain.measures.floats
     # It takes no lone surrogate, and has its own way with an exponent and with NaN.
     with suppress(ValueError, EncodeError):
-        if json.encode(plain.floats) == compact_json(plain.floats).encode():
+        if json.encode(floats) == compact_json(floats).encode():
             return json.encode(plain)
     return None
 
@@ -115,13 +123,18 @@ def places(flags: Iterable[object]) -> list[int]:
 
 def each_holding(texts: Collection[str], change: Callable[[Any], Any], form: list[Any]) -> Any:
     """The list with each item changed. `change` must alter none that has none of those texts."""
-    data = plain_json(form) if type(form) is PlainList else None
+    # A part that is held many times could make its JSON fill the memory.
+    data = plain_json(form) if type(form) is PlainList and _may_fit(form) else None
     if (items := items_in(data or b"")) is None:
         return [*map(change, form)]
     changed = list(form)
     for at in (found := holding(texts, items)):
         changed[at] = change(form[at])
     return measured(changed) if found else form
+
+
+def _may_fit(plain: PlainList) -> bool:
+    return plain.measures.size <= MAX_BODY_BYTES
 
 
 @lru_cache(maxsize=16)
@@ -155,20 +168,19 @@ def _field_names(kind: Any) -> tuple[str, ...]:
 
 
 def _as_plain(items: list[Any]) -> PlainList | None:
-    floats: list[float] = []
-    if not (size := _measure(items, floats)):
+    if not (measures := _measure(items)):
         return None
     plain = PlainList(items)
-    plain.size, plain.floats = size, floats
+    plain.measures = measures
     return plain
 
 
-def _measure(value: Any, floats: list[float]) -> int:
-    """As `plain_size`, a level at a time. It adds the value's floats to that list."""
-    level, room, size = [value], _MOST_PARTS, 0
+def _measure(value: Any) -> Measures | None:
+    """A level at a time. None unless it is of JSON's own types alone."""
+    level, room, size, floats = [value], _MOST_PARTS, 0, list[float]()
     for _ in range(_MOST_LEVELS):
         if not (met := set(map(type, level))) <= _PLAIN_OR_CONTAINERS:
-            return 0
+            return None
         if float in met:
             floats += filter(float.__instancecheck__, level)
         # Most fields of a framework's message are None or empty.
@@ -177,11 +189,11 @@ def _measure(value: Any, floats: list[float]) -> int:
         dicts = [*filter(dict.__instancecheck__, level)] if dict in met else []
         lists = [*filter(list.__instancecheck__, level)] if list in met else []
         if not (parts := sum(map(len, chain(dicts, lists)))):
-            return size
+            return Measures(size, _MOST_PARTS - room, floats)
         if (room := room - parts) < 0:
-            return 0
+            return None
         # A dict gives its keys too unless each is exactly a `str`, and the count is then off.
         if len(level := gc.get_referents(*dicts, *lists)) != parts:
-            return 0
+            return None
         size += sum(map(len, chain.from_iterable(dicts)))
-    return 0
+    return None

@@ -134,14 +134,15 @@ class Former:
         if (leaf := _leaf(value, loose)) is not None:
             if isinstance(value, Decimal):
                 # Each of its digits is written out, and 1e4000 has many.
-                self._count(abs(value.adjusted()) // _DIGITS_A_PART)
+                self.count(abs(value.adjusted()) // _DIGITS_A_PART)
             return leaf
         if self._stand_in is None:
             raise TypeError(f"{kind.__name__} is not a JSON type")
         self.has_stand_in = True
         return self._stand_in(value), None
 
-    def _count(self, parts: int) -> None:
+    def count(self, parts: int) -> None:
+        """Towards the most that one value may have."""
         self._parts += parts
         if self._parts > _MOST_PARTS:
             raise ValueError(f"it has more than {_MOST_PARTS:,} parts")
@@ -150,7 +151,7 @@ class Former:
         self, items: Iterable[Any], levels: int, loose: bool
     ) -> tuple[list[Any], list[Shape]]:
         forms = list(islice(items, _MOST_PARTS))
-        self._count(len(forms))
+        self.count(len(forms))
         shapes: list[Shape] = [None] * len(forms)
         for at, item in enumerate(forms):
             if type(item) not in PLAIN:

@@ -309,7 +309,7 @@ def _measure_json(value: object, levels: int, known: dict[tuple[int, int], int])
         if not is_scalar or isinstance(value, Enum) or hasattr(value, "get_secret_value"):
             raise TypeError(f"{type(value).__name__} is not a JSON type")
         return len(value) + 2 if isinstance(value, str) else 1
-    if type(value) not in (dict, list) and hasattr(value, "get_secret_value"):
+    if type(value) not in (dict, list) and hasattr(type(value), "get_secret_value"):
         raise TypeError(f"{type(value).__name__} is not a JSON type")
     if levels == 0:
         raise ValueError(TOO_DEEP)

@@ -166,3 +166,22 @@ def test_a_list_of_very_many_items_is_not_taken_apart():
 def test_a_large_part_that_is_held_many_times_is_refused_before_it_is_written(part):
     with pytest.raises(LimitExceeded):
         encode_fields({"many": [part] * 100})
+
+
+def test_nor_is_it_written_to_be_searched(monkeypatch):
+    monkeypatch.setattr("msgspec.json.encode", None)
+    assert each_holding(["y"], len, measured(["x" * 2**20] * 100)) == [2**20] * 100
+
+
+def test_plain_messages_count_towards_the_parts_that_a_value_may_have(monkeypatch):
+    monkeypatch.setattr("fednode.graph.fields.json_forms._MOST_PARTS", 1000)
+    history = [*[[0] * 9] * 99, (0,) * 8]
+    assert measured_form(history, Former(loose=True)) == Former(loose=True).form(history)[0]
+    for form in (measured_form, lambda value, former: former.form(value)):
+        with pytest.raises(ValueError, match="parts"):
+            form([*history, 0], Former(loose=True))
+
+
+@pytest.mark.parametrize("look_up", [dict.__getitem__, lambda it, key: it.setdefault(key, {})])
+def test_a_dict_whose_keys_are_attributes_is_not_asked_for_one(look_up):
+    assert stored(type("Settings", (dict,), {"__getattr__": look_up})(a=1)) == b'{"a":1}'
