@@ -109,7 +109,7 @@ def types_of(given: Mapping[str, Any]) -> Types:
     types = Types()
     names = [name for name in given if type(given[name]) not in _NEED_NO_MARKS]
     for name in sorted(names, key=str):
-        if plain_size(given[name]):
+        if _is_a_frameworks_history(given[name]) or plain_size(given[name]):
             continue
         try:
             marks = list(_marks(given[name], (), Former(loose=True)))
@@ -136,6 +136,12 @@ def unmarked(given: Mapping[str, Any]) -> dict[str, Any]:
     """Fields whose classes do not reach what runs, or must not be recorded."""
     check_not_reserved(given)
     return {**given, TYPES_FIELD: Types()}
+
+
+def _is_a_frameworks_history(value: Any) -> bool:
+    if type(value) is not list:
+        return False
+    return _FRAMEWORKS.issuperset(map(package_of, set(map(type, value))))
 
 
 def _marks(value: Any, path: tuple[str | int, ...], former: Former) -> Iterator[Mark]:

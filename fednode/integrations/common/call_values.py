@@ -20,17 +20,12 @@ def arguments(given: Mapping[str, Any], *, typed: bool = True) -> dict[str, Any]
     The values are for a proposal. They are JSON, but for a `Decimal` and a `Secret`. Unless
     `typed` is false, a reserved field binds their classes and what else their forms leave out.
     """
-    fields = _forms(given, _walked)
-    if not typed:
-        return unmarked(fields)
-    if types := types_of(given):
-        fields[TYPES_FIELD] = types
-    return fields
+    return _arguments(given, _walked, typed)
 
 
-def with_history(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Untyped `arguments` that may hold a chat. Encode them at once, since they are no copies."""
-    return unmarked(_forms(given, measured_form))
+def with_history(given: Mapping[str, Any], *, typed: bool = False) -> dict[str, Any]:
+    """`arguments` that may hold a chat. Encode them at once, since they are no copies."""
+    return _arguments(given, measured_form, typed)
 
 
 def result(value: Any) -> Any:
@@ -43,7 +38,7 @@ def history_result(value: Any) -> Any:
     return _result(value, measured_form)
 
 
-def _forms(given: Mapping[str, Any], form_of: FormOf) -> dict[str, Any]:
+def _arguments(given: Mapping[str, Any], form_of: FormOf, typed: bool) -> dict[str, Any]:
     fields = {}
     for name, value in given.items():
         try:
@@ -53,6 +48,10 @@ def _forms(given: Mapping[str, Any], form_of: FormOf) -> dict[str, Any]:
                 f"the argument {name!r} cannot be bound: {error}",
                 remedy="Pass JSON, a dataclass or a model, and keep other objects in a closure.",
             ) from None
+    if not typed:
+        return unmarked(fields)
+    if types := types_of(given):
+        fields[TYPES_FIELD] = types
     return fields
 
 

@@ -143,6 +143,26 @@ def test_tasks_and_their_agents_hold_no_secret(bank, lineage, unlock, sent):
     assert (card["owner"], card["code"][:15]) == ("Ada", "fednode:secret:")
 
 
+@pytest.mark.parametrize("way", ["task", "function"])
+def test_a_long_history_as_an_argument_binds_its_secret(bank, lineage, unlock, way):
+    talk = [AIMessage(f"Turn {number}. " * 20) for number in range(20)]
+
+    def count(messages):
+        return len(messages)
+
+    def count_three(_):
+        given = [[*talk, calling({**GOOD, "pin": pin}, id="m")] for pin in (PIN, PIN, PIN + "!")]
+        if way == "task":
+            return [task(count)(one).result() for one in given]
+        return [*map(bank.run(f"{lineage}/t/own").recorded("tool")(count), given)]
+
+    masks.learn(unlock)
+    assert govern(entrypoint()(count_three), bank, lineage=lineage).invoke(0, THREAD) == [21] * 3
+    assert leaks(bank, f"{lineage}/t") == []
+    first, same, other = (one.fields["messages"] for one in named(bank, f"{lineage}/t", "count"))
+    assert first == same != other and first[:20] == other[:20]
+
+
 @pytest.mark.parametrize("shape", ["message", "call", "beside an object", "stream", "run.call"])
 def test_a_governed_function_holds_no_secret_of_a_call(bank, lineage, unlock, shape):
     govern(create_agent(scripted(), [unlock]), bank, lineage=lineage)

@@ -20,7 +20,7 @@ from fednode.errors import NotResumable, Ungovernable
 from fednode.graph import kinds
 from fednode.graph.fields.values import TYPES_FIELD
 from fednode.graph.node import Node, Refused
-from fednode.integrations.common.call_values import arguments
+from fednode.integrations.common.call_values import with_history
 from fednode.integrations.langgraph.gates.retry_policies import sparing_refusals
 from fednode.integrations.langgraph.internals import Task, intercept_tasks
 from fednode.integrations.langgraph.pauses.approvals import WAITING_FIELD, Answers
@@ -131,7 +131,7 @@ class _Call:
     def _admit(self, task: Task, args: Any, kwargs: Mapping[str, Any]) -> Any:
         """The work to do, or else the result that is on record."""
         fields = masks.bound_calls(
-            arguments(self._arguments(args, kwargs), typed=self._scope.binds_types)
+            with_history(self._arguments(args, kwargs), typed=self._scope.binds_types)
         )
         config = {"configurable": task.configurable}
         fields = with_receiver(fields, receiver_for(self._function, config))

@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 from langchain_core.tools import BaseTool
 
 from fednode.graph.fields.argument_types import Types
-from fednode.graph.fields.histories import each_holding
+from fednode.graph.fields.histories import PlainList, each_holding, measured_form
 from fednode.graph.fields.json_forms import CALL_MASKS, DIGEST_PREFIX, Former, texts_in, to_text
 from fednode.graph.fields.secret_places import MOST_STEPS
 from fednode.graph.fields.values import TYPES_FIELD, Unencodable
@@ -172,10 +172,18 @@ def bound_calls(fields: Mapping[str, Any]) -> dict[str, Any]:
     """A step's arguments, which may hold calls. Its approval must bind their secrets too."""
     if not _TAKE_SECRETS:
         return dict(fields)
-    forms = {name: _in_calls(one, Bound) for name, one in fields.items() if name != TYPES_FIELD}
-    return call_values.arguments(forms, typed=False) | {
-        TYPES_FIELD: fields.get(TYPES_FIELD, Types())
+    # A long history is left for the client, which binds its calls without walking the rest.
+    histories = {name: one for name, one in fields.items() if type(one) is PlainList}
+    forms = {
+        name: _in_calls(one, Bound)
+        for name, one in fields.items()
+        if name != TYPES_FIELD and name not in histories
     }
+    return (
+        call_values.arguments(forms, typed=False)
+        | histories
+        | {TYPES_FIELD: fields.get(TYPES_FIELD, Types())}
+    )
 
 
 def masked(form: Any) -> Any:
@@ -219,7 +227,7 @@ def as_text(value: Any) -> Unencodable:
 
 def _function_argument(value: Any) -> Any:
     try:
-        form, _ = Former(loose=False).form(value)
+        form = measured_form(value, Former(loose=False))
     except (TypeError, ValueError):
         # Bytes hold no call, and the proposal refuses anything else that has no form.
         return value
