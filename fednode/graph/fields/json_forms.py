@@ -46,7 +46,7 @@ _DIGITS_A_PART = 16
 # Their classes are made from the text that `str` gives.
 TEXT_MODULES = ("ipaddress", "fractions", "pydantic.networks", "pydantic_core._pydantic_core")
 # A shorter text is too common to mask wherever it appears.
-_SECRET_CHARS = range(6, 8193)
+SECRET_CHARS = range(6, 8193)
 _MOST_SECRET_TEXTS = 16
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 # No repr shows what these hold, and they lead to the whole program.
@@ -220,7 +220,7 @@ def texts_in(form: Any) -> Iterator[str]:
     elif isinstance(form, dict | list):
         for part in form.values() if isinstance(form, dict) else form:
             yield from texts_in(part)
-    elif isinstance(form, str) and len(form) in _SECRET_CHARS:
+    elif isinstance(form, str) and len(form) in SECRET_CHARS:
         yield form
 
 

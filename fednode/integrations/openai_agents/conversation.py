@@ -18,6 +18,7 @@ from fednode.graph import kinds
 from fednode.graph.names import is_delegated
 from fednode.graph.node import Declined, Node, Refused
 from fednode.integrations.common.queues import working_in
+from fednode.integrations.openai_agents import earlier_turns
 from fednode.integrations.openai_agents.handoffs import HandOff, delegate_for
 from fednode.integrations.openai_agents.paused_turn import RequestedCall, calls_in, turn_of
 from fednode.sdk.client.answers import decline
@@ -72,12 +73,30 @@ class Conversation:
         self._answer, self._calls, self._tries = turn.answer, calls, turn.tries
         self._at, self._ends = self._at._replace(last=(turn.answer.ref,)), turn.ends
 
-    async def ask(self, name: str, fields: Mapping[str, Any], labels: Iterable[str]) -> None:
-        key = keys.prompt_after(self._answer, self._tries) if self._answer else None
+    async def ask(
+        self,
+        name: str,
+        fields: Mapping[str, Any],
+        labels: Iterable[str],
+        labels_by_tool: Mapping[str, Sequence[str]],
+    ) -> None:
+        after_answer = keys.prompt_after(self._answer, self._tries) if self._answer else None
         self._tries += 1
-        step = self.run.step(kinds.PROMPT, name, fields, labels=labels, key=key)
-        await self._advance(step.__enter__, admitting)
-        self._prompt = step
+
+        def admit() -> Step:
+            run, key, held = self.run, after_answer, {*labels}
+            if after_answer is None:
+                key = earlier_turns.key_after_reopening(run, name, fields)
+                held |= earlier_turns.labels_from_other_runs(run, fields["input"], labels_by_tool)
+            step = run.step(kinds.PROMPT, name, fields, labels=sorted(held), key=key)
+            try:
+                return step.__enter__()
+            except Refused:
+                if key is not None and after_answer is None:
+                    run._recorder.forget(key)
+                raise
+
+        self._prompt = await self._advance(admit, admitting)
 
     async def answered(self, output: Any) -> Node | None:
         if (step := self._prompt) is None:

@@ -22,6 +22,7 @@ from fednode.integrations.common.conforming import Nonconforming, conformed
 from fednode.integrations.openai_agents import hosted, internals, secrets
 from fednode.integrations.openai_agents.conversation import Conversation
 from fednode.integrations.openai_agents.runner import IN_TOOL, Adopt, current_visit
+from fednode.sdk.client import seen_secrets
 from fednode.sdk.run import ambient
 from fednode.sdk.run.results.restoring import result_of
 from fednode.sdk.run.results.storing import error_in, output_result
@@ -51,12 +52,15 @@ class Gates:
         without_gate = hosted.without_gate(agent, model, config) | hosted.added_by(items)
         self.check_allowed(without_gate)
         conversation = await self._conversation()
-        fields = {"model": model, "instructions": system, "input": self._recorded_input(items)}
+        recorded = self._recorded_input(conversation.run, items)
+        fields = {"model": model, "instructions": system, "input": recorded}
         # An ungated tool has no step, so its labels go on each prompt that may use it.
-        await conversation.ask(agent.name, fields, self._labels(agent.name, model, *without_gate))
+        labels = self._labels(agent.name, model, *without_gate)
+        await conversation.ask(agent.name, fields, labels, self.labels)
 
     async def after_model(self, response: ModelResponse) -> None:
-        if answer := await (await self._conversation()).answered(self._recorded(response.output)):
+        conversation = await self._conversation()
+        if answer := await conversation.answered(self._recorded(conversation.run, response.output)):
             internals.note_answer(response, answer.ref)
         if not self.ungated:
             used = hosted.run_by_provider(response.output)
@@ -146,19 +150,23 @@ class Gates:
         if secrets.takes_secret(schema):
             self._take_secrets.add(name)
 
-    def _recorded(self, items: Any) -> Any:
+    def _recorded(self, run: Run, items: Any) -> Any:
         """A model's request for a tool spells out its arguments, secrets included."""
-        return self._masked(items, self._mask_if_secret)
+        return self._masked(run, items, self._mask_if_secret)
 
-    def _recorded_input(self, items: Any) -> Any:
+    def _recorded_input(self, run: Run, items: Any) -> Any:
         """It may hold another agent's calls, and nothing says which of those took a secret."""
         return self._masked(
-            items, lambda call: self._mask_if_secret(call) or self._mask_if_unknown(call)
+            run, items, lambda call: self._mask_if_secret(call) or self._mask_if_unknown(call)
         )
 
-    def _masked(self, items: Any, mask_for: Callable[[dict[str, Any]], str | None]) -> Any:
+    def _masked(
+        self, run: Run, items: Any, mask_for: Callable[[dict[str, Any]], str | None]
+    ) -> Any:
         recorded = _form_of(items)
-        secrets.mask_calls(recorded, mask_for, self._known - self._take_secrets)
+        found = secrets.mask_calls(recorded, mask_for, self._known - self._take_secrets)
+        # So that the client masks them wherever a text repeats them.
+        seen_secrets.remember(run.lineage, found)
         return recorded
 
     def _mask_if_secret(self, call: dict[str, Any]) -> str | None:

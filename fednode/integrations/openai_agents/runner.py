@@ -52,8 +52,8 @@ class Visit:
     async def conversation(
         self,
         run: Callable[[], Run],
-        as_output: Callable[[Any], Any],
-        as_input: Callable[[Any], Any],
+        as_output: Callable[[Run, Any], Any],
+        as_input: Callable[[Run, Any], Any],
     ) -> Conversation:
         """`as_output` and `as_input` give the framework's items as the log holds them."""
         async with self._lock:
@@ -61,8 +61,9 @@ class Visit:
             if self._conversation is None:
                 try:
                     conversation = Conversation(run())
-                    if calls := calls_in(as_output(self._last_output)):
-                        await conversation.resume(calls, as_input(self._first_input), self._answer)
+                    if calls := calls_in(as_output(conversation.run, self._last_output)):
+                        first_input = as_input(conversation.run, self._first_input)
+                        await conversation.resume(calls, first_input, self._answer)
                 except Exception as error:
                     self._failure = error
                     raise

@@ -21,8 +21,7 @@ from fednode.integrations.common.secret_schemas import (
     holds_secret,
     secrets_in,
 )
-from fednode.sdk.client import secret_maskers, seen_secrets
-from fednode.sdk.client.secret_fields import in_texts
+from fednode.sdk.client import secret_maskers
 
 # How `nest_handoff_history` writes an earlier call into the text of a message.
 _NESTED = '"arguments"'
@@ -64,11 +63,10 @@ def with_excluded_bound(arguments: dict[str, Any], model: Any) -> dict[str, Any]
 
 def mask_calls(
     recorded: Any, mask_for: Callable[[dict[str, Any]], str | None], harmless: Set[str]
-) -> None:
-    """Replaces the arguments of each call for which `mask_for` gives a text.
+) -> list[str]:
+    """Replaces the arguments of each call for which `mask_for` gives a text, and returns the
+    secrets among them. It gives none for a call to a `harmless` tool.
 
-    It gives none for a call to a `harmless` tool. The secrets among the arguments are also masked
-    where a message or a tool's output repeats them.
     It changes the list, and none of the items, which may be the framework's own.
     """
     found: list[Any] = []
@@ -94,9 +92,7 @@ def mask_calls(
             said = item.get("content")
             if isinstance(said, str) and item.get("role") == "assistant" and _NESTED in said:
                 recorded[at] = item | {"content": _NESTED_CALL.sub(in_line, said)}
-    if spelt := seen_secrets.spellings(texts_in(found)):
-        replace = seen_secrets.replacer(spelt, lambda _: "<secret>")
-        recorded[:] = in_texts(recorded, replace, spelt, is_text=False)
+    return [*texts_in(found)]
 
 
 def _suspects(items: list[Any], harmless: Set[str]) -> Iterable[int]:

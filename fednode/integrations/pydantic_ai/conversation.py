@@ -22,6 +22,7 @@ from fednode.graph import kinds
 from fednode.graph.fields.values import encode_fields
 from fednode.graph.names import is_delegated
 from fednode.graph.node import Diverged, Node, Refused
+from fednode.integrations.common.further_turns import attempts_under, key_of_turn
 from fednode.integrations.pydantic_ai import history
 from fednode.sdk.client import seen_secrets
 from fednode.sdk.client.answers import decline
@@ -102,10 +103,7 @@ class AgentConversation:
             elif is_aside:
                 key = keys.random_stem()
             elif after:
-                # A program may go on from one history in several ways.
-                client, parent = self.run.client, self._at.last[-1]
-                key = history.key_of_refused(client, self.run.lineage, parent, name, fields)
-                key = key or keys.random_stem()
+                key = key_of_turn(self.run, self._at.last[-1], name, fields)
             self._tries += not is_aside
             self.run.cursor.start_at(self._at)
             step = self.run.step(kinds.PROMPT, name, fields, labels=labels, key=key)
@@ -295,7 +293,7 @@ class AgentConversation:
                 yield keys.nth(first, number) if number else first
 
     def _may_have_run(self, key: str) -> bool:
-        attempts = history.attempts_under(self.run.client, self.run.lineage, key)
+        attempts = attempts_under(self.run.client, self.run.lineage, key)
         return not attempts or not (
             attempts[-1].kind == kinds.REFUSAL
             or (attempts[-1].outcome or {}).get("status") == "interrupted"
@@ -307,7 +305,7 @@ class AgentConversation:
     def _attempts(self, call_id: str) -> list[Node]:
         attempts: list[Node] = []
         for key in self._keys_at(self.place_of(call_id)):
-            if not (found := history.attempts_under(self.run.client, self.run.lineage, key)):
+            if not (found := attempts_under(self.run.client, self.run.lineage, key)):
                 break
             attempts += found
         return attempts

@@ -107,26 +107,6 @@ def tries_after(client: Client, answer: Node) -> int:
     return tries
 
 
-def key_of_refused(
-    client: Client, lineage: str, parent: str, name: str, fields: Mapping[str, Any]
-) -> str | None:
-    """That of this same request, if it was last refused there and an approval would admit it."""
-    for found in in_run(client, lineage, children_of=parent, kind=kinds.REFUSAL, name=name):
-        if found.header.core.refusal.approvable and client.get(found.ref).fields == fields:
-            key = keys.first_attempt(found.key or "")
-            if attempts_under(client, lineage, key)[-1].kind == kinds.REFUSAL:
-                return key
-    return None
-
-
-def attempts_under(client: Client, lineage: str, key: str) -> list[Node]:
-    attempts: list[Node] = []
-    while found := in_run(client, lineage, key=key):
-        attempts.append(found[0])
-        key = keys.next_attempt(found[0], key)
-    return attempts
-
-
 def _answers_newest_first(client: Client, lineage: str) -> Iterator[Node]:
     seen = set()
     for newest in _READS:

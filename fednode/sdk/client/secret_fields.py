@@ -30,7 +30,7 @@ from fednode.graph.fields.values import (
 )
 from fednode.sdk.client.endpoint import Endpoint
 from fednode.sdk.client.secret_maskers import FINDERS, Finder
-from fednode.sdk.client.seen_secrets import known_in, remember, replacer
+from fednode.sdk.client.seen_secrets import known_in, recall_once, remember, replacer
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
@@ -50,6 +50,8 @@ def with_digests(endpoint: Endpoint, given: api.Proposal) -> api.Proposal:
     if given.kind in _MASKED_KINDS:
         proposal = _with_calls_marked(endpoint, given)
         _remember_secrets(proposal)
+        if given.kind != kinds.OUTCOME and any(map(_is_history, given.fields[:])):
+            recall_once(given.lineage, partial(_recalled, endpoint, given))
         proposal = _with_texts_masked(endpoint, proposal)
     unbound = [field for field in proposal.fields[:] if field.encoding == UNBOUND]
     if proposal.queued and (held := unbound or _changed(given, proposal)):
@@ -154,6 +156,16 @@ def _remember_secrets(proposal: api.Proposal) -> None:
             spelt = (one for at in _unkeyed_in(field.value) for one in at[2].split(b".")[1:])
             texts = [bytes.fromhex(one.decode()).decode(errors="replace") for one in spelt]
             remember(proposal.lineage, texts)
+
+
+def _is_history(field: pb.Field) -> bool:
+    return (value := field.value).startswith(b"[{") and b'"content"' in value
+
+
+def _recalled(endpoint: Endpoint, proposal: api.Proposal) -> list[str]:
+    from fednode.sdk.client.recorded_masks import secrets_behind_masks
+
+    return secrets_behind_masks(endpoint, proposal, partial(_masks_of, endpoint, proposal))
 
 
 def _with_texts_masked(endpoint: Endpoint, proposal: api.Proposal) -> api.Proposal:

@@ -15,6 +15,8 @@ _MOST_CHARS_OF_A_RUN = 65_536
 _LOCK = process_lock()
 # By lineage, with the run that was used last at the end.
 _RUNS: OrderedDict[str, dict[str, None]] = OrderedDict()
+# The runs whose records have been searched for masks, with the newest at the end.
+_RECALLED: OrderedDict[str, None] = OrderedDict()
 
 
 def remember(lineage: str, texts: Iterable[str]) -> None:
@@ -27,6 +29,16 @@ def remember(lineage: str, texts: Iterable[str]) -> None:
             while size > _MOST_CHARS_OF_A_RUN:
                 size -= len(oldest := next(iter(known)))
                 del known[oldest]
+
+
+def recall_once(lineage: str, recall: Callable[[], Iterable[str]]) -> None:
+    """Two threads may both recall, so that neither goes on without the secrets."""
+    if lineage not in _RECALLED:
+        remember(lineage, recall())
+        with _LOCK:
+            _RECALLED[lineage] = None
+            if len(_RECALLED) > _MOST_RUNS:
+                _RECALLED.popitem(last=False)
 
 
 def known_in(lineage: str) -> list[str]:
@@ -48,6 +60,7 @@ def share(lineage: str, delegated: str) -> None:
 def forget(lineage: str) -> None:
     with _LOCK:
         _RUNS.pop(lineage, None)
+        _RECALLED.pop(lineage, None)
 
 
 def spellings(texts: Iterable[str]) -> list[str]:
@@ -80,5 +93,5 @@ def _keep(lineage: str, known: dict[str, None]) -> dict[str, None]:
     _RUNS[lineage] = known
     _RUNS.move_to_end(lineage)
     if len(_RUNS) > _MOST_RUNS:
-        _RUNS.popitem(last=False)
+        _RECALLED.pop(_RUNS.popitem(last=False)[0], None)
     return known

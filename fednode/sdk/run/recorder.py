@@ -179,6 +179,17 @@ class Recorder:
         """For a framework that resumes from a state of its own, and so repeats no step."""
         self._repeats.passed = history
 
+    def recorded(self) -> RecordedRun:
+        """As it stood when this was first asked for."""
+        with self._lock:
+            self._history = self._history or RecordedRun(self.client, self.lineage)
+            return self._history
+
+    def next_on_record(self, name: str) -> Node | None:
+        """What the next prompt of that name would meet, if it had no key of its own."""
+        key = keys.on_branch(self._branch, self._repeats.next_key(name, self.cursor.get().inside))
+        return self.recorded().keyed(key) or self.recorded().keyed(keys.added(key))
+
     def forget(self, key: str) -> None:
         """A repeat of this refused step then meets its refusal, as it would in a new process."""
         self._repeats.forget(key)
@@ -259,7 +270,7 @@ class Recorder:
 
     def _join_on(self, wire: api.Proposal, key: str) -> tuple[api.Proposal, str]:
         """A first step that is not on record follows the last one that is."""
-        history = self._recorded()
+        history = self.recorded()
         recorded = history.keyed(key)
         if not wire.key and recorded is None and history.last and not self._branch:
             key = keys.added(key)
@@ -275,16 +286,11 @@ class Recorder:
         return placed, key
 
     def _check_expected(self, wire: api.Proposal, key: str) -> None:
-        history = self._recorded()
+        history = self.recorded()
         if not self._branch and history.keyed(key) is None:
             parents = [parent.name for parent in wire.parents]
             if other := history.next_after(parents, self._repeats.met, key):
                 raise Differs(other, f"the record has {other.key!r} in the place of {key!r}")
-
-    def _recorded(self) -> RecordedRun:
-        with self._lock:
-            self._history = self._history or RecordedRun(self.client, self.lineage)
-            return self._history
 
     def _is_local(self, parent: api.ProposedParent) -> bool:
         return not is_meant_as_ref(parent.name) or parent.name.startswith(

@@ -166,6 +166,12 @@ class Repeats:
             elsewhere,
         )
 
+    def next_key(self, name: str, block: str) -> str:
+        """That a new prompt would take."""
+        name = keys.inside(block, name) if block else name
+        with self._lock:
+            return keys.counted(name, self._next_occurrence(name, kinds.PROMPT))
+
     def release(self, taken: Reservation) -> None:
         """The program's next call of that name takes the same key."""
         with self._lock:

@@ -173,3 +173,18 @@ def test_a_returned_secret_is_masked_under_a_delegation_too(embedded, lineage):
     run.call("tool", "load", lambda: SecretStr(PIN))
     with embedded.bank.accept(run.delegate("help", delegate="helper").ref) as job:
         assert job.reply(text=PIN).fields["text"].startswith("fednode:secret:")
+
+
+@pytest.mark.parametrize("said", ["It is {0}.", "{0}", "{0} or {0}!", 'a\n"{0}"\\'])
+def test_a_new_process_learns_a_secret_from_its_history(served, lineage, said):
+    secret = 'hun"ter\\2'
+    history = [{"role": "assistant", "content": said.format(secret)}]
+    run = served.bank.run(lineage, actor="clerk")
+    run.commit("tool", "unlock", {"pin": SecretStr(secret)})
+    first = run.commit("prompt", "ask", {"messages": history})
+    seen_secrets.forget(lineage)
+    other = {"role": "user", "content": said.format("no secret")}
+    with run.step("prompt", "ask", {"messages": [*history, other]}) as step:
+        step.output(answer=f"Again: {secret}")
+    assert "hun" not in str([node.fields for node in served.bank.query(lineage)])
+    assert step.fields["messages"] == [*first.fields["messages"], other]

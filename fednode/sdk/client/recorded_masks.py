@@ -1,0 +1,87 @@
+"""Learns a run's secrets again, in a process that has not seen them marked.
+
+The record has a digest where a message repeats a secret, and the program's history has that same
+message whole. What stands in the digest's place is the secret, if the peer keys it alike.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from fednode.graph import kinds
+from fednode.graph.fields.json_forms import DIGEST_PREFIX, SECRET_CHARS
+from fednode.graph.fields.values import JSON, UNBOUND, decode_value
+from fednode.sdk.client.client import node_from
+from fednode.sdk.client.endpoint import Endpoint
+from fednode.v1 import api_pb2 as api
+from fednode.v1 import node_pb2 as pb
+
+_MASK = re.compile(f"({DIGEST_PREFIX}[0-9a-f]{{64}})")
+# The newest prompt has the whole history, and only a turn's own steps come after it.
+_NEWEST, _MOST_READ = 256, 8
+_MOST_MASKED_TEXTS, _MOST_TRIED = 256, 20_000
+
+
+def secrets_behind_masks(
+    endpoint: Endpoint,
+    proposal: api.Proposal,
+    masks_of: Callable[[Iterable[str]], Mapping[str, str]],
+) -> list[str]:
+    """Those that the proposal spells out, and that its run's latest steps have masked."""
+    recorded = (one for one in _latest_fields(endpoint, proposal.lineage) if _has_mask(one))
+    masked = dict.fromkeys(filter(_MASK.search, _texts_of(recorded)))
+    if not masked:
+        return []
+    patterns = [_MASK.split(one) for one in islice(masked, _MOST_MASKED_TEXTS)]
+    texts = dict.fromkeys(_texts_of(proposal.fields))
+    # A mask with no words around it fits every text, and so comes last.
+    patterns.sort(key=lambda pieces: not any(pieces[::2]))
+    between = dict.fromkeys(tuple(pieces[::2]) for pieces in patterns)
+    found = (gap for words in between for text in texts for gap in _gaps(words, text))
+    tried = set(islice((one for one in found if len(one) in SECRET_CHARS), _MOST_TRIED))
+    masks = {mask for pieces in patterns for mask in pieces[1::2]}
+    return [text for text, mask in masks_of(tried).items() if mask in masks] if tried else []
+
+
+def _latest_fields(endpoint: Endpoint, lineage: str) -> Iterator[pb.Field]:
+    """Of the newest node of each kind and name."""
+    request = api.QueryRequest(lineage=lineage, one_run=True, headers_only=True, newest=_NEWEST)
+    pages = endpoint.stream(request, api.QueryResponse)
+    latest: dict[tuple[str, str], str] = {}
+    for node in reversed([node_from(one) for page in pages for one in page.nodes]):
+        latest.setdefault((node.kind, node.name), node.ref)
+    for _, ref in sorted(latest.items(), key=lambda one: one[0][0] != kinds.PROMPT)[:_MOST_READ]:
+        yield from endpoint.call(api.GetRequest(ref=ref), api.GetResponse).node.fields
+
+
+def _has_mask(field: pb.Field) -> bool:
+    return DIGEST_PREFIX.encode() in field.value
+
+
+def _texts_of(fields: Iterable[pb.Field]) -> Iterator[str]:
+    pending: list[Any] = [
+        decode_value(pb.Field(name=one.name, encoding=JSON, value=one.value))
+        for one in fields
+        if one.encoding in (JSON, UNBOUND) and one.value
+    ]
+    while pending:
+        if isinstance(part := pending.pop(), str):
+            yield part
+        elif isinstance(part, dict | list):
+            pending += part.values() if isinstance(part, dict) else part
+
+
+def _gaps(words: tuple[str, ...], text: str) -> Iterator[str]:
+    """What the text has between those words, as far as it has them in that order."""
+    first, *middle, last = words
+    if text.startswith(first) and text.endswith(last):
+        start, end = len(first), len(text) - len(last)
+        for one in middle:
+            if (at := text.find(one, start + SECRET_CHARS.start, end)) < 0:
+                return
+            yield text[start:at]
+            start = at + len(one)
+        yield text[start:end]

@@ -1,0 +1,111 @@
+"""A chat goes on in a run that is opened for each turn, as a web handler's is."""
+
+import asyncio
+import os
+
+import pytest
+
+os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
+pytest.importorskip("agents")
+
+from agents import Agent, Runner, function_tool
+from agents.testing import ScriptedModel, assistant_message, function_call
+from openai.types.responses import ResponseReasoningItem
+from pydantic import SecretStr
+
+import fednode
+from fednode.daemon.local import LocalFederation
+from fednode.errors import AlreadyRecorded
+from fednode.integrations.openai_agents import govern
+from fednode.sdk.client import seen_secrets
+from tests.support.peers import BANK
+from tests.support.sites import lineage  # noqa: F401
+
+# ruff: noqa: F811
+
+PIN = "hunter2"
+POLICY = """
+[[rule]]
+name = "asks"
+when = 'node.kind == "prompt" && fields.instructions == "Careful."'
+require = "approved"
+"""
+EXAMPLES = [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello."}]
+
+
+@pytest.fixture(scope="module")
+def bank(tmp_path_factory):
+    with fednode.open(LocalFederation(tmp_path_factory.mktemp("bank"), [BANK])[BANK]) as peer:
+        peer.set_policy(POLICY)
+        yield peer
+
+
+@function_tool
+def browse() -> str:
+    return "A page."
+
+
+@function_tool
+def unlock(pin: SecretStr) -> str:
+    return "Open."
+
+
+def turn(bank, lineage, history, *answers, name="clerk", ask="Go on.", **options):
+    """As a new process would take it."""
+    seen_secrets.forget(lineage)
+    model = ScriptedModel(answers or [[assistant_message("Done.")]])
+    agent = Agent(name, model=model, tools=[browse, unlock], **options)
+    governed = govern(agent, bank.run(lineage, actor="agent"), labels={"browse": ["web"]})
+    given = [*history, {"role": "user", "content": ask}]
+    return asyncio.run(Runner.run(governed, given)).to_input_list()
+
+
+def calling(tool, given, *beside):
+    return [*beside, function_call(tool, given, call_id=tool)], [assistant_message("Done.")]
+
+
+def test_each_turn_follows_the_last_and_has_its_labels(bank, lineage):
+    history = turn(bank, lineage, [], *calling("browse", {}))
+    for name in ("clerk", "other", "other", "clerk"):
+        last = [*bank.query(lineage)][-1]
+        history = turn(bank, lineage, history, name=name)
+        prompt = [*bank.query(lineage, kind="prompt")][-1]
+        assert (prompt.parents, prompt.envelope.labels) == ([last.ref], [f"{BANK}:web"])
+    assert not [*bank.query(lineage, kind="divergence")]
+
+
+@pytest.mark.parametrize("history", [[], EXAMPLES], ids=["alone", "with examples"])
+def test_a_script_that_is_started_again_runs_nothing_twice(bank, lineage, history):
+    turn(bank, lineage, history)
+    with pytest.raises(AlreadyRecorded):
+        turn(bank, lineage, history)
+    with pytest.raises(fednode.Diverged):
+        turn(bank, lineage, history, instructions="It is later now.")
+
+
+def test_a_later_turn_that_was_refused_goes_on_once_it_is_approved(bank, lineage):
+    history = turn(bank, lineage, [])
+    for _ in range(2):
+        with pytest.raises(fednode.Refused):
+            turn(bank, lineage, history, instructions="Careful.")
+    bank.approve(*bank.waiting(lineage), actor="boss")
+    assert len(turn(bank, lineage, history, instructions="Careful.")) == 4
+
+
+def test_a_history_brings_its_tools_labels_to_a_new_run(bank, lineage):
+    turn(bank, f"{lineage}/2", turn(bank, f"{lineage}/1", [], *calling("browse", {})))
+    (prompt,) = bank.query(f"{lineage}/2", kind="prompt")
+    assert prompt.envelope.labels == [f"{BANK}:web"]
+
+
+@pytest.mark.parametrize("way", ["same run", "new run", "call trimmed"])
+def test_a_secret_stays_masked_in_a_new_process(bank, lineage, way):
+    summary = [{"type": "summary_text", "text": f"I will use {PIN}"}]
+    thought = ResponseReasoningItem(id="r", type="reasoning", summary=summary)
+    repeat = [assistant_message(f"It is {PIN}, yes, {PIN}.")]
+    history = turn(bank, f"{lineage}/1", [], *calling("unlock", {"pin": PIN}, thought))
+    history = turn(bank, f"{lineage}/1", history, repeat)
+    history = history[-2:] if way == "call trimmed" else history
+    run = f"{lineage}/{2 if way == 'new run' else 1}"
+    assert str(turn(bank, run, history, [assistant_message(f"Still {PIN}")])).count(PIN) >= 3
+    assert PIN not in str([node.fields for node in bank.query(lineage)])
