@@ -19,7 +19,14 @@ from itertools import chain
 
 from fednode.graph.fields.identifiers import PackedIdentifiers, identifiers_in
 from fednode.graph.fields.values import BYTES
-from fednode.graph.fields.vocabulary import is_data, is_format, is_tracers, is_word
+from fednode.graph.fields.vocabulary import (
+    is_data,
+    is_format,
+    is_providers_id,
+    is_tracers,
+    is_word,
+    mentions_providers_id,
+)
 from fednode.graph.limits.json_values import has_too_many_values
 from fednode.v1 import node_pb2 as pb
 
@@ -179,11 +186,13 @@ class Sought:
 class SoughtByName:
     """The values of several names. It can tell whose value a field holds."""
 
-    def __init__(self, values: Iterable[tuple[str, object]], runs: Collection[str]) -> None:
-        """`runs` may fill up as `values` are read."""
+    def __init__(
+        self, values: Iterable[tuple[str, object]], runs: Collection[str], *, with_ids: bool = True
+    ) -> None:
+        """`runs` may fill up as `values` are read. `with_ids` is as for `leaves`."""
         self._parts: dict[str, set[_Part]] = defaultdict(set)
         for name, value in values:
-            self._parts[name].update(_parts(value))
+            self._parts[name].update(_parts(value, with_ids=with_ids))
         self._runs = runs
         self.all = Sought(parts=chain(*self._parts.values()), runs=runs)
         self._each = dict.fromkeys(self._parts, self.all) if len(self._parts) == 1 else {}
@@ -223,9 +232,9 @@ def _with_repeats(pairs: list[tuple[str, object]]) -> object:
     return merged if len(merged) == len(pairs) else [dict([pair]) for pair in pairs]
 
 
-def _parts(value: object) -> Iterator[_Part]:
+def _parts(value: object, *, with_ids: bool = True) -> Iterator[_Part]:
     found = has_data = False
-    for leaf in leaves(value):
+    for leaf in leaves(value, with_ids=with_ids):
         if isinstance(leaf, bytes | bytearray | memoryview):
             text, is_number = _trimmed(bytes(leaf)), False
         elif isinstance(leaf, str):
@@ -239,6 +248,8 @@ def _parts(value: object) -> Iterator[_Part]:
             yield text, is_number
     if isinstance(value, dict) and is_tracers(value):
         return
+    # The whole would bring the ids back.
+    found = found or (not with_ids and is_worth_seeking(value))
     # Whatever holds the whole holds its leaves, so the whole matters only if they are all short.
     if has_data and not found and isinstance(value, dict | list | tuple):
         compact = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=repr)
@@ -255,21 +266,30 @@ def _trimmed(text: bytes) -> bytes:
     return bare if len(bare) >= SHORTEST_SOUGHT else text
 
 
-def leaves(value: object) -> Iterator[object]:
-    """Without those that only make up the format of a list or a dict."""
+def leaves(value: object, *, with_ids: bool = True) -> Iterator[object]:
+    """Without those that only make up the format of a list or a dict.
+
+    Providers' ids of calls and messages are among them only `with_ids`.
+    """
     pending = [value]
     while pending:
         one = pending.pop()
         if isinstance(one, dict):
-            pending += (inner for key, inner in one.items() if not is_format(one, key))
+            pending += (
+                inner
+                for key, inner in one.items()
+                if not is_format(one, key) and (with_ids or not is_providers_id(one, key))
+            )
             yield from (key for key in one if isinstance(key, str) and is_data(key))
         elif isinstance(one, list | tuple):
             pending += one
         elif one is value or not (isinstance(one, str) and is_word(one)):
-            yield one
-            if isinstance(one, str | bytes):
-                parsed = json_in(utf8(one) if isinstance(one, str) else one)
-                pending += [parsed] if parsed else []
+            text = utf8(one) if isinstance(one, str) else one if isinstance(one, bytes) else b""
+            if parsed := json_in(text):
+                pending.append(parsed)
+            # The text's identifiers would bring the ids back.
+            if with_ids or not (parsed and mentions_providers_id(text)):
+                yield one
 
 
 def _plainest(text: bytes) -> bytes:

@@ -21,6 +21,7 @@ _GROUPS = {
         tool_use tool_result tool_call tool_calls function_call function_call_output tool-call
         tool-return user-prompt system-prompt retry-prompt thinking reasoning refusal request
         response ephemeral end_turn stop length max_tokens stop_sequence optional forbidden
+        summary_text reasoning_text
     """,
     "traces": """
         tool_call_response server_tool_call server_tool_call_response tool-result tool-calls
@@ -62,6 +63,28 @@ _CALL_IDS = frozenset({"call_id", "tool_call_id", "toolCallId", "tool_use_id", "
 # Beside one of these, `id` is a call's or an answer's.
 _OF_CALL = frozenset({"arguments", "args", "function", "choices", "system_fingerprint"})
 _NAMED_AS_CALL = re.compile(r"(?:call|tool|toolu|tooluse|chatcmpl)(?:[-_0-9].*)?")
+# As providers and frameworks make ids. An account number has no small letter, or is shorter.
+_PROVIDERS_ID = re.compile(
+    r"""(?:call(?:_[0-9]{2})?|(?:srv|mcp)?toolu|msg|resp|rs|fc|pyd_ai|chatcmpl(?:-tool)?)
+        (?:_bdrk|_vrtx)?[-_](?=[0-9A-Z]*+[a-z])[A-Za-z0-9]{24,64}
+    | tooluse_(?=[0-9A-Z_-]*+[a-z])[A-Za-z0-9_-]{22}
+    | (?:lc_|(?:lc_)?run--?)[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}(?:-[0-9]{1,3})?
+    """,
+    re.VERBOSE,
+)
+# LangChain gives a call one of these where its provider gives none.
+_RANDOM_UUID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}")
+# What a provider says of every answer. Elsewhere, `priority` may be said of a person.
+_ANSWER_STATES = {
+    "service_tier": ("standard", "priority", "batch", "scale"),
+    "inference_geo": ("global", "not_available"),
+    "speed": ("standard",),
+    "finish_state": ("complete", "suspended"),
+    "phase": ("commentary", "final_answer"),
+}
+_BESIDE_STATES = frozenset(
+    {"input_tokens", "usage", "token_usage", "model_provider", "annotations", "content"}
+)
 # Beside a list or a dict under one of these, `model` is a language model.
 _OF_ANSWER = ("choices", "usage", "messages", "token_usage", "contents")
 _MODEL_KEYS = frozenset({"model", "model_name", "model_provider", "system_fingerprint"})
@@ -123,6 +146,8 @@ def is_format(record: Mapping[Any, object], key: object) -> bool:
         return True
     if key == "kwargs" and isinstance(value, dict) and {"tags", "metadata"} <= record.keys():
         return value.keys() <= {"name", "run_type", "tags"} and not _has_identifier(value)
+    if key == "caller" and value == {"type": "direct"}:
+        return record.get("type") in _TOOL_TYPES
     if isinstance(value, bool):
         return is_word(key)
     if isinstance(value, list):
@@ -132,6 +157,8 @@ def is_format(record: Mapping[Any, object], key: object) -> bool:
         return isinstance(keys, dict) and all(isinstance(one, str) and one in keys for one in value)
     if not isinstance(value, str):
         return False
+    if value in _ANSWER_STATES.get(key, ()) and not _BESIDE_STATES.isdisjoint(record):
+        return True
     if key in ("$schema", "$ref"):
         return _SCHEMA_LINK.fullmatch(value) is not None
     if key.lower() in _MEDIA_KEYS:
@@ -144,6 +171,19 @@ def is_format(record: Mapping[Any, object], key: object) -> bool:
         is_plain = _SPAN_NAME.fullmatch(value) and not _has_identifier(value)
         return bool(is_plain) or _is_programs(value)
     return names_tool(record, key) or _numbers_call(record, key)
+
+
+def is_providers_id(record: Mapping[Any, object], key: object) -> bool:
+    """Whether it was drawn at random for a call or a message, and so tells of nobody."""
+    value = record.get(key)
+    if not isinstance(value, str) or not (key == "id" or key in _CALL_IDS):
+        return False
+    is_langchains = (record.get("type"), key) in (("tool_call", "id"), ("tool", "tool_call_id"))
+    return bool(_PROVIDERS_ID.fullmatch(value) or (is_langchains and _RANDOM_UUID.fullmatch(value)))
+
+
+def mentions_providers_id(text: bytes) -> bool:
+    return _PROVIDERS_ID.search(text.decode(errors="replace")) is not None
 
 
 def is_tracers(record: Mapping[Any, object]) -> bool:
@@ -203,4 +243,7 @@ def names_tool(record: Mapping[Any, object], key: str) -> bool:
     is_place = key in ("tool_name", "toolName") or (
         key == "name" and (record.get("type") in _TOOL_TYPES or not _OF_TOOL.isdisjoint(record))
     )
-    return is_place and isinstance(value, str) and _is_programs(value) and not value.istitle()
+    if not (is_place and isinstance(value, str) and _is_programs(value)):
+        return False
+    is_call = record.get("type") in _TOOL_TYPES or key != "name"
+    return not value.istitle() or (is_call and any(is_providers_id(record, one) for one in record))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
 
 from google.protobuf.message import Message
 
@@ -70,8 +71,10 @@ class Search:
                 numbers[one.name] += numbers_in(values[key])
         self._short = ShortValues(in_inner_runs=in_inner_runs)
         runs = runs_at(tables, {place.holder for place in fields})
-        named = ((name, values[key]) for key, names in self._names.items() for name in names)
+        named = [(name, values[key]) for key, names in self._names.items() for name in names]
         self._by_name = SoughtByName(named, set(runs.values()))
+        # A provider's id leads to the fields that repeat its call. A key has only the id itself.
+        self._for_keys = cache(partial(SoughtByName, named, set(runs.values()), with_ids=False))
         self._sought = self._by_name.all
         self._excerpts = Excerpts()
         for place, one in fields.items():
@@ -194,9 +197,10 @@ class Search:
     def _in_texts(self, holder: Holder, texts: list[str], key: str) -> None:
         """Such a place is no field, so it bears the name of one whose value it has."""
         header = "\0".join(one for one in texts if one not in _OWN_WORDS)
-        for where, text in ((HEADER, header), (KEY, key)):
-            if names := self._by_name.names_in_text(text):
-                self._note(ValuePlace(holder, names[0], where))
+        if names := self._by_name.names_in_text(header):
+            self._note(ValuePlace(holder, names[0], HEADER))
+        if self._sought.in_text(key) and (names := self._for_keys().names_in_text(key)):
+            self._note(ValuePlace(holder, names[0], KEY))
 
     def _note(self, *places: ValuePlace) -> None:
         self.found.update(dict.fromkeys(places))
