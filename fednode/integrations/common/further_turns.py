@@ -30,7 +30,10 @@ def key_of_turn(run: Run, parent: str, name: str, fields: Mapping[str, Any]) -> 
 
 def has_fields(run: Run, prompt: Node, fields: Mapping[str, Any]) -> bool:
     """With their secrets masked. It may have others too."""
-    given = Proposal(kinds.PROMPT, run.lineage, prompt.name, fields=fields, actor=run.actor)
+    # Under its key, a text that only later proved a secret is left as that prompt has it.
+    given = Proposal(
+        kinds.PROMPT, run.lineage, prompt.name, fields=fields, key=prompt.key, actor=run.actor
+    )
     recorded = (one for one in run.client.get(prompt).encoded_fields if one.name in fields)
     return GivenFields(run.client.endpoint, given.encode()).likeness(recorded) > Likeness.OTHER
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import repeat
+from collections.abc import Mapping, Sequence
+from itertools import compress, repeat
+from operator import itemgetter
 from typing import Any
 
 from fednode.integrations.common.further_turns import has_fields, key_of_turn
@@ -22,6 +23,9 @@ def key_after_reopening(run: Run, name: str, fields: Mapping[str, Any]) -> str |
     recorded = run._recorder.next_on_record(name) if is_later else None
     if recorded is None or has_fields(run, recorded, {"input": fields["input"]}):
         return None
+    if "input" in run.client.get(recorded).erased:
+        # Nothing now says that this is another input.
+        return None
     parents = run.cursor.parents() or run._recorder.recorded().last or [recorded.ref]
     return key_of_turn(run, parents[-1], name, fields)
 
@@ -37,8 +41,13 @@ def labels_from_other_runs(run: Run, items: Any, labels: Mapping[str, Sequence[s
 
 
 def _tools_called_in(recorded: Any) -> set[str]:
-    names: Iterable[Any] = map(dict.get, _dicts_in(recorded), repeat("name"))
-    return {*filter(str.__instancecheck__, names)}
+    """By the names that their steps have."""
+    items = _dicts_in(recorded)
+    calls = compress(items, map(str.__instancecheck__, map(dict.get, items, repeat("name"))))
+    in_spaces = compress(items, map(dict.get, items, repeat("namespace")))
+    return {*map(itemgetter("name"), calls)} | {
+        f"{call['namespace']}.{call.get('name')}" for call in in_spaces
+    }
 
 
 def _dicts_in(recorded: Any) -> list[Any]:

@@ -22,7 +22,6 @@ from fednode.integrations.common.conforming import Nonconforming, conformed
 from fednode.integrations.openai_agents import hosted, internals, secrets
 from fednode.integrations.openai_agents.conversation import Conversation
 from fednode.integrations.openai_agents.runner import IN_TOOL, Adopt, current_visit
-from fednode.sdk.client import seen_secrets
 from fednode.sdk.run import ambient
 from fednode.sdk.run.results.restoring import result_of
 from fednode.sdk.run.results.storing import error_in, output_result
@@ -165,9 +164,7 @@ class Gates:
     ) -> Any:
         recorded = _form_of(items)
         found = secrets.mask_calls(recorded, mask_for, self._known - self._take_secrets)
-        # So that the client masks them wherever a text repeats them.
-        seen_secrets.remember(run.lineage, found)
-        return recorded
+        return secrets.taught_to(run.lineage, found, recorded)
 
     def _mask_if_secret(self, call: dict[str, Any]) -> str | None:
         return "<holds a secret>" if str(call.get("name")) in self._take_secrets else None

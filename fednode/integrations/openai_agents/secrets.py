@@ -21,7 +21,8 @@ from fednode.integrations.common.secret_schemas import (
     holds_secret,
     secrets_in,
 )
-from fednode.sdk.client import secret_maskers
+from fednode.sdk.client import secret_maskers, seen_secrets
+from fednode.sdk.client.secret_fields import in_texts
 
 # How `nest_handoff_history` writes an earlier call into the text of a message.
 _NESTED = '"arguments"'
@@ -93,6 +94,16 @@ def mask_calls(
             if isinstance(said, str) and item.get("role") == "assistant" and _NESTED in said:
                 recorded[at] = item | {"content": _NESTED_CALL.sub(in_line, said)}
     return [*texts_in(found)]
+
+
+def taught_to(lineage: str, found: list[str], recorded: Any) -> Any:
+    """The client then masks them in any text. More than a run remembers are masked here."""
+    seen_secrets.remember(lineage, found)
+    spelt = seen_secrets.spellings(found)
+    if not spelt or set(seen_secrets.known_in(lineage)).issuperset(spelt):
+        return recorded
+    replace = seen_secrets.replacer(spelt, lambda _: "<secret>")
+    return in_texts(recorded, replace, spelt, is_text=False)
 
 
 def _suspects(items: list[Any], harmless: Set[str]) -> Iterable[int]:

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from decimal import Decimal
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fednode.errors import CutOff, Erased, FednodeError, InvalidInput, LimitExceeded, Overloaded
@@ -26,6 +26,7 @@ from fednode.graph.times import to_datetime
 from fednode.graph.user_input import When, parse_period
 from fednode.sdk.client.endpoint import Endpoint, HandedOver
 from fednode.sdk.client.secret_fields import with_digests
+from fednode.sdk.client.seen_secrets import count_own
 from fednode.sdk.concurrency import awaitable, iterable, waiting_in_thread
 from fednode.v1 import api_pb2 as api
 
@@ -87,8 +88,16 @@ class Client:
         proposals = [with_digests(self.endpoint, proposal) for proposal in proposals]
         request = api.CommitRequest(proposals=proposals)
         _check_request_size(request.ByteSize())
-        answer: api.CommitResponse | HandedOver = self.endpoint.call(request, api.CommitResponse)
+        # Ahead of the call, or another thread would take them for another process's.
+        count_own(lineages := [proposal.lineage for proposal in proposals], 1)
+        answer: api.CommitResponse | HandedOver
+        try:
+            answer = self.endpoint.call(request, api.CommitResponse)
+        except BaseException:
+            count_own(lineages, -1)
+            raise
         receipts = answer.receipts[:]
+        count_own(compress(lineages, (receipt.replayed for receipt in receipts)), -1)
         headers = (
             answer.headers
             if isinstance(answer, HandedOver)

@@ -29,12 +29,12 @@ def secrets_behind_masks(
     endpoint: Endpoint,
     proposal: api.Proposal,
     masks_of: Callable[[Iterable[str]], Mapping[str, str]],
-) -> list[str]:
-    """Those that the proposal spells out, and that its run's latest steps have masked."""
+) -> list[str] | None:
+    """Those that the proposal spells out, of what its run's latest steps have masked, if any."""
     recorded = (one for one in _latest_fields(endpoint, proposal.lineage) if _has_mask(one))
     masked = dict.fromkeys(filter(_MASK.search, _texts_of(recorded)))
     if not masked:
-        return []
+        return None
     patterns = [_MASK.split(one) for one in islice(masked, _MOST_MASKED_TEXTS)]
     texts = dict.fromkeys(_texts_of(proposal.fields))
     # A mask with no words around it fits every text, and so comes last.

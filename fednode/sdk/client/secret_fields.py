@@ -28,9 +28,10 @@ from fednode.graph.fields.values import (
     decode_value,
     utf8_json,
 )
+from fednode.graph.header import Header
 from fednode.sdk.client.endpoint import Endpoint
 from fednode.sdk.client.secret_maskers import FINDERS, Finder
-from fednode.sdk.client.seen_secrets import known_in, recall_once, remember, replacer
+from fednode.sdk.client.seen_secrets import known_in, recall, remember, replacer
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
@@ -50,8 +51,13 @@ def with_digests(endpoint: Endpoint, given: api.Proposal) -> api.Proposal:
     if given.kind in _MASKED_KINDS:
         proposal = _with_calls_marked(endpoint, given)
         _remember_secrets(proposal)
-        if given.kind != kinds.OUTCOME and any(map(_is_history, given.fields[:])):
-            recall_once(given.lineage, partial(_recalled, endpoint, given))
+        if given.kind != kinds.OUTCOME and (size := sum(map(_size_of_history, given.fields[:]))):
+            recall(
+                given.lineage,
+                _nodes_in(endpoint, given.lineage),
+                size,
+                partial(_recalled, endpoint, given),
+            )
         proposal = _with_texts_masked(endpoint, proposal)
     unbound = [field for field in proposal.fields[:] if field.encoding == UNBOUND]
     if proposal.queued and (held := unbound or _changed(given, proposal)):
@@ -158,11 +164,16 @@ def _remember_secrets(proposal: api.Proposal) -> None:
             remember(proposal.lineage, texts)
 
 
-def _is_history(field: pb.Field) -> bool:
-    return (value := field.value).startswith(b"[{") and b'"content"' in value
+def _size_of_history(field: pb.Field) -> int:
+    return len(value) if (value := field.value).startswith(b"[{") and b'"content"' in value else 0
 
 
-def _recalled(endpoint: Endpoint, proposal: api.Proposal) -> list[str]:
+def _nodes_in(endpoint: Endpoint, lineage: str) -> int:
+    request = api.QueryRequest(lineage=lineage, one_run=True, headers_only=True, newest=1)
+    return sum(Header.load(node.header).core.seq + 1 for node in _query(endpoint, request))
+
+
+def _recalled(endpoint: Endpoint, proposal: api.Proposal) -> list[str] | None:
     from fednode.sdk.client.recorded_masks import secrets_behind_masks
 
     return secrets_behind_masks(endpoint, proposal, partial(_masks_of, endpoint, proposal))

@@ -6,6 +6,8 @@ import json
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from math import inf
 
 from fednode.processes import process_lock
 
@@ -16,7 +18,16 @@ _LOCK = process_lock()
 # By lineage, with the run that was used last at the end.
 _RUNS: OrderedDict[str, dict[str, None]] = OrderedDict()
 # The runs whose records have been searched for masks, with the newest at the end.
-_RECALLED: OrderedDict[str, None] = OrderedDict()
+_RECALLED: OrderedDict[str, _Search] = OrderedDict()
+
+
+@dataclass
+class _Search:
+    # How many of the run's nodes this process has sent, and how many others it has searched.
+    own: int = 0
+    others: int = 0
+    # A history of this size may have messages that the last one lacked.
+    again_at: float = inf
 
 
 def remember(lineage: str, texts: Iterable[str]) -> None:
@@ -31,14 +42,30 @@ def remember(lineage: str, texts: Iterable[str]) -> None:
                 del known[oldest]
 
 
-def recall_once(lineage: str, recall: Callable[[], Iterable[str]]) -> None:
-    """Two threads may both recall, so that neither goes on without the secrets."""
-    if lineage not in _RECALLED:
-        remember(lineage, recall())
+def recall(lineage: str, nodes: int, size: int, search: Callable[[], Iterable[str] | None]) -> None:
+    """Searches a run of so many nodes, if another process has added to it since the last time.
+
+    A search gives None if the run has no mask. Otherwise it is repeated once the history's `size`
+    has grown by an eighth, since a turn's first step may have only the newest message.
+    Two threads may both search, so that neither goes on without the secrets.
+    """
+    with _LOCK:
+        last = _RECALLED.setdefault(lineage, _Search())
+        _RECALLED.move_to_end(lineage)
+        if len(_RECALLED) > _MOST_RUNS:
+            _RECALLED.popitem(last=False)
+        others = nodes - last.own
+    if others > last.others or size >= last.again_at:
+        remember(lineage, (found := search()) or ())
+        last.others, last.again_at = others, inf if found is None else size * 9 / 8
+
+
+def count_own(lineages: Iterable[str], change: int) -> None:
+    """For nodes that this process sends, whose secrets it knows already."""
+    if _RECALLED:
         with _LOCK:
-            _RECALLED[lineage] = None
-            if len(_RECALLED) > _MOST_RUNS:
-                _RECALLED.popitem(last=False)
+            for last in filter(None, map(_RECALLED.get, lineages)):
+                last.own += change
 
 
 def known_in(lineage: str) -> list[str]:

@@ -2,20 +2,21 @@
 
 import asyncio
 import os
+from functools import partial
 
 import pytest
 
 os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 pytest.importorskip("agents")
 
-from agents import Agent, Runner, function_tool
+from agents import Agent, Runner, function_tool, tool_namespace
 from agents.testing import ScriptedModel, assistant_message, function_call
 from openai.types.responses import ResponseReasoningItem
 from pydantic import SecretStr
 
 import fednode
 from fednode.daemon.local import LocalFederation
-from fednode.errors import AlreadyRecorded
+from fednode.errors import AlreadyRecorded, Erased
 from fednode.integrations.openai_agents import govern
 from fednode.sdk.client import seen_secrets
 from tests.support.peers import BANK
@@ -109,3 +110,37 @@ def test_a_secret_stays_masked_in_a_new_process(bank, lineage, way):
     run = f"{lineage}/{2 if way == 'new run' else 1}"
     assert str(turn(bank, run, history, [assistant_message(f"Still {PIN}")])).count(PIN) >= 3
     assert PIN not in str([node.fields for node in bank.query(lineage)])
+
+
+@pytest.mark.parametrize("way", ["marked later", "erased"])
+def test_a_script_runs_nothing_twice_when_its_input_reads_otherwise_now(bank, lineage, way):
+    script = partial(turn, bank, lineage, EXAMPLES, ask=f"Unlock it with {PIN}.")
+    script(*calling("unlock", {"pin": PIN}))
+    if way == "erased":
+        bank.erase(next(bank.query(lineage)).ref, fields=["input"])
+    with pytest.raises(Erased if way == "erased" else AlreadyRecorded):
+        script(*calling("unlock", {"pin": PIN}))
+    assert len([*bank.query(lineage, kind="tool")]) == 1
+
+
+def test_a_history_with_more_secrets_than_a_run_remembers_shows_none(bank, lineage):
+    history = []
+    for number in range(10):
+        pin = f"{PIN}{number}" * 1000
+        history += [
+            function_call("unlock", {"pin": pin}, call_id=f"{number}").model_dump(),
+            {"type": "function_call_output", "call_id": f"{number}", "output": f"{pin} fits."},
+        ]
+    turn(bank, lineage, history)
+    assert str([node.fields for node in bank.query(lineage)]).count(PIN) == 0
+
+
+def test_a_history_brings_the_labels_of_a_tool_in_a_namespace(bank, lineage):
+    call = function_call("browse", {}, call_id="1").model_dump() | {"namespace": "net"}
+    history = [call, {"type": "function_call_output", "call_id": "1", "output": "A page."}]
+    tools = tool_namespace(name="net", description="The web.", tools=[browse])
+    agent = Agent("clerk", model=ScriptedModel([[assistant_message("Done.")]]), tools=tools)
+    asyncio.run(
+        Runner.run(govern(agent, bank.run(lineage), labels={"net.browse": ["web"]}), history)
+    )
+    assert next(bank.query(lineage)).envelope.labels == [f"{BANK}:web"]

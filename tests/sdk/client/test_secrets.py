@@ -1,6 +1,7 @@
 import hashlib
 import json
 import shutil
+from collections import OrderedDict
 from types import SimpleNamespace
 
 import pydantic
@@ -8,7 +9,7 @@ import pytest
 from pydantic import BaseModel, Field, SecretStr
 
 import fednode
-from fednode.sdk.client import seen_secrets
+from fednode.sdk.client import secret_fields, seen_secrets
 from fednode.v1 import api_pb2 as api
 from tests.support.peers import BANK, cli
 from tests.support.sites import rejected
@@ -188,3 +189,45 @@ def test_a_new_process_learns_a_secret_from_its_history(served, lineage, said):
         step.output(answer=f"Again: {secret}")
     assert "hun" not in str([node.fields for node in served.bank.query(lineage)])
     assert step.fields["messages"] == [*first.fields["messages"], other]
+
+
+def chat_in_another_process(bank, lineage, history):
+    """What this process knew of the run is put back afterwards."""
+    with pytest.MonkeyPatch.context() as patch:
+        for memory in ("_RUNS", "_RECALLED"):
+            patch.setattr(seen_secrets, memory, OrderedDict())
+        run = bank.run(lineage)
+        run.commit("tool", "unlock", {"pin": SecretStr(PIN)}, key="unlock")
+        run.commit("prompt", "ask", {"messages": history}, key="there")
+
+
+def test_a_process_learns_the_secrets_of_the_turns_that_another_took(served, lineage):
+    history = [{"role": "user", "content": "Hello. " * 20}]
+    served.bank.run(lineage).commit("prompt", "ask", {"messages": history}, key="first")
+    history.append({"role": "assistant", "content": f"It is {PIN}."})
+    chat_in_another_process(served.bank, lineage, history)
+    served.bank.run(lineage).commit("prompt", "ask", {"messages": history}, key="third")
+    assert PIN not in str([node.fields for node in served.bank.query(lineage)])
+
+
+def test_a_secret_is_learnt_though_the_first_step_has_only_the_new_message(served, lineage):
+    history = [{"role": "assistant", "content": f"It is {PIN}."}]
+    chat_in_another_process(served.bank, lineage, history)
+    run, new = served.bank.run(lineage), {"role": "user", "content": "Go on. " * 20}
+    run.commit("prompt", "screen", {"messages": [new]}, key="screen")
+    run.commit("prompt", "ask", {"messages": [*history, new]}, key="here")
+    assert PIN not in str([node.fields for node in served.bank.query(lineage)])
+
+
+def test_a_process_does_not_read_back_a_chat_that_it_alone_has_taken(served, lineage, monkeypatch):
+    searched = []
+    monkeypatch.setattr(secret_fields, "_recalled", lambda *given: searched.append(given))
+    for turns in (1, 2, 3):
+        run = served.bank.run(lineage)
+        for _ in range(turns):
+            run.commit("prompt", "ask", {"messages": [{"content": "Hi."}]})
+    assert not searched
+    chat_in_another_process(served.bank, lineage, [])
+    for _ in range(2):
+        run.commit("prompt", "more", {"messages": [{"content": "Hi."}]})
+    assert len(searched) == 1
