@@ -28,7 +28,8 @@ package, lines, added = os.path.dirname(fednode.__file__), [], {}
 style = chats.STYLES[sys.argv[2]]
 
 def note(frame, event, _):
-    if frame.f_code.co_filename.startswith(package):
+    # The writer's upkeep follows the number of commits since its last.
+    if (file := frame.f_code.co_filename).startswith(package) and "sqlite_writer" not in file:
         lines.append(frame.f_code.co_qualname)
         return note
 

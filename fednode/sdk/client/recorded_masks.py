@@ -7,6 +7,7 @@ message whole. What stands in the digest's place is the secret, if the peer keys
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -22,7 +23,8 @@ from fednode.v1 import node_pb2 as pb
 _MASK = re.compile(f"({DIGEST_PREFIX}[0-9a-f]{{64}})")
 # The newest prompt has the whole history, and only a turn's own steps come after it.
 _NEWEST, _MOST_READ = 256, 8
-_MOST_MASKED_TEXTS, _MOST_TRIED = 256, 20_000
+# Each pattern is tried on every text.
+_TEXTS_A_MASK, _MOST_PATTERNS, _MOST_GAPS = 8, 1024, 20_000
 
 
 def secrets_behind_masks(
@@ -32,18 +34,28 @@ def secrets_behind_masks(
 ) -> list[str] | None:
     """Those that the proposal spells out, of what its run's latest steps have masked, if any."""
     recorded = (one for one in _latest_fields(endpoint, proposal.lineage) if _has_mask(one))
-    masked = dict.fromkeys(filter(_MASK.search, _texts_of(recorded)))
-    if not masked:
+    if not (patterns := _patterns_in(_texts_of(recorded))):
         return None
-    patterns = [_MASK.split(one) for one in islice(masked, _MOST_MASKED_TEXTS)]
     texts = dict.fromkeys(_texts_of(proposal.fields))
     # A mask with no words around it fits every text, and so comes last.
     patterns.sort(key=lambda pieces: not any(pieces[::2]))
     between = dict.fromkeys(tuple(pieces[::2]) for pieces in patterns)
     found = (gap for words in between for text in texts for gap in _gaps(words, text))
-    tried = set(islice((one for one in found if len(one) in SECRET_CHARS), _MOST_TRIED))
-    masks = {mask for pieces in patterns for mask in pieces[1::2]}
-    return [text for text, mask in masks_of(tried).items() if mask in masks] if tried else []
+    tried = islice((one for one in found if len(one) in SECRET_CHARS), len(texts) + _MOST_GAPS)
+    masks, secrets = {mask for pieces in patterns for mask in pieces[1::2]}, []
+    while some := set(islice(tried, _MOST_GAPS)):
+        secrets += [text for text, mask in masks_of(some).items() if mask in masks]
+    return secrets
+
+
+def _patterns_in(texts: Iterable[str]) -> list[list[str]]:
+    """A few texts for each mask, split at their masks. The program may have dropped some."""
+    patterns, uses = [], Counter[str]()
+    for pieces in map(_MASK.split, dict.fromkeys(filter(_MASK.search, texts))):
+        if min(uses[mask] for mask in pieces[1::2]) < _TEXTS_A_MASK:
+            patterns.append(pieces)
+            uses.update(set(pieces[1::2]))
+    return patterns[:_MOST_PATTERNS]
 
 
 def _latest_fields(endpoint: Endpoint, lineage: str) -> Iterator[pb.Field]:

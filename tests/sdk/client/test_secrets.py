@@ -231,3 +231,27 @@ def test_a_process_does_not_read_back_a_chat_that_it_alone_has_taken(served, lin
     for _ in range(2):
         run.commit("prompt", "more", {"messages": [{"content": "Hi."}]})
     assert len(searched) == 1
+
+
+def test_however_many_texts_and_masks_came_after_it(served, lineage):
+    said = [
+        "hunter1",
+        *map("text {}".format, range(21_000)),
+        *map("hunter2 {}".format, range(1100)),
+    ]
+    history = [{"content": one} for one in said]
+    run = served.bank.run(lineage, actor="clerk")
+    run.commit("tool", "unlock", {"pins": [SecretStr("hunter1"), SecretStr("hunter2")]})
+    run.commit("prompt", "ask", {"messages": history})
+    seen_secrets.forget(lineage)
+    assert "hunter" not in str(run.commit("prompt", "ask", {"messages": history}).fields)
+
+
+def test_also_with_a_token_for_that_run_alone(served, lineage, tmp_path):
+    served.bank.create_token("agent", "clerk", lineage=lineage, out=tmp_path / "token")
+    history = [{"role": "assistant", "content": "It is hunter2."}]
+    with fednode.connect(tmp_path / "token") as peer, peer.run(lineage) as run:
+        run.commit("tool", "unlock", {"pin": SecretStr("hunter2")})
+        run.commit("prompt", "ask", {"messages": history})
+        seen_secrets.forget(lineage)
+        assert "hunter" not in str(run.commit("prompt", "ask", {"messages": history}).fields)
