@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 from fednode.errors import BadManifest, Untrusted
@@ -16,6 +16,7 @@ from fednode.federation.environment import World
 from fednode.federation.exchange import Exchange
 from fednode.federation.gossip import Gossip, Rumours
 from fednode.federation.peer_calls import Contacts
+from fednode.federation.proving_head import ProvingHead
 from fednode.federation.witness.cosign import Witness
 from fednode.federation.witness.first_seen import ENDED, Sightings
 from fednode.federation.witness.watcher import Forks, Watcher, size_of
@@ -82,7 +83,9 @@ class Coordinator:
 
     def commit(self, proposals: Sequence[api.Proposal], caller: Caller) -> list[Receipt]:
         self.signer.check_may_commit()
-        return self.partition.commit(proposals, caller, self.exchange.resolve)
+        with closing(ProvingHead(self.partition.store)) as head:
+            resolve = partial(self.exchange.resolve, last=head)
+            return self.partition.commit(proposals, caller, resolve, head.write)
 
     def join(self, federation: Federation) -> None:
         before = self.partition.federation

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from google.protobuf.message import Message
@@ -20,6 +20,7 @@ from fednode.errors import (
 from fednode.federation.call_limits import WaitingRoom
 from fednode.federation.environment import M, World
 from fednode.federation.peer_calls import Contacts
+from fednode.federation.proving_head import ProvingHead
 from fednode.federation.witness.first_seen import Sightings
 from fednode.federation.witness.watcher import Watcher, size_of
 from fednode.graph import kinds
@@ -30,6 +31,7 @@ from fednode.graph.limits.json_values import MAX_JSON_VALUES, has_too_many_value
 from fednode.graph.refs import Ref
 from fednode.partition.partition import Partition
 from fednode.store.tables.foreign import ForeignNode
+from fednode.store.transaction import Transaction
 from fednode.tlog.inclusion import verify_inclusion
 from fednode.tlog.merkle import leaf_hash
 from fednode.trust.heads import VerifiedHead
@@ -63,8 +65,8 @@ class Exchange:
         self._world = world
         self._room = WaitingRoom()
 
-    def resolve(self, refs: set[Ref]) -> dict[Ref, ForeignNode]:
-        """Evidence for each of these that is not stored yet."""
+    def resolve(self, refs: set[Ref], last: ProvingHead | None = None) -> dict[Ref, ForeignNode]:
+        """Evidence for each of these that is not stored yet. It must be written through `last`."""
         wanted: dict[str, list[Ref]] = defaultdict(list)
         with self._partition.store.reading() as tables:
             for ref in sorted(refs):
@@ -74,7 +76,11 @@ class Exchange:
         for prefix, owned in wanted.items():
             owner, done = self._owner(prefix), 0
             while done < len(owned):
-                batch = self._fetch(owner, owned[done : done + MAX_IDS_ASKED])
+                if last is not None:
+                    last.accept()
+                # Another replica is asked if one's head is not accepted, so that cannot wait.
+                later = None if owner.replicas else last
+                batch = self._fetch(owner, owned[done : done + MAX_IDS_ASKED], later)
                 found.update(batch)
                 done += len(batch)
         return found
@@ -108,28 +114,50 @@ class Exchange:
             raise UnresolvedParent(f"{prefix} is no longer a partition of this federation")
         return owner
 
-    def _fetch(self, owner: PartitionEntry, refs: Sequence[Ref]) -> dict[Ref, ForeignNode]:
+    def _fetch(
+        self, owner: PartitionEntry, refs: Sequence[Ref], later: ProvingHead | None
+    ) -> dict[Ref, ForeignNode]:
         """The first few of `refs`, and at least one."""
         self._watcher.check_undisputed(owner)
-        return self._contacts.first_sound(owner, partial(self._fetch_from, owner, refs))
+        return self._contacts.first_sound(owner, partial(self._fetch_from, owner, refs, later))
 
     def _fetch_from(
-        self, owner: PartitionEntry, refs: Sequence[Ref], server: PartitionEntry
+        self,
+        owner: PartitionEntry,
+        refs: Sequence[Ref],
+        later: ProvingHead | None,
+        server: PartitionEntry,
     ) -> dict[Ref, ForeignNode]:
         seen = self._watcher.seen(owner.origin)
         request = rpc.ResolveRequest(ids=[ref.id for ref in refs], seen=seen)
         reply = self._ask(server, request, rpc.ResolveResponse)
+        with self._sighting_on_failure(reply.head):
+            head, found = self._take(owner, refs, reply)
+
+        def accept(along: Callable[[Transaction], None] | None) -> None:
+            proofs = {(size_of(seen), head.size): reply.consistency}
+            with self._sighting_on_failure(reply.head):
+                self._watcher.accept(owner, head, proofs, along)
+
+        if later is None:
+            accept(None)
+        else:
+            later.waiting = accept
+        return found
+
+    @contextmanager
+    def _sighting_on_failure(self, head: bytes) -> Iterator[None]:
         try:
-            return self._take(owner, refs, seen, reply)
+            yield
         except FednodeError:
             # No node is taken, but a signed head has still been seen.
             with suppress(FednodeError):
-                self._sightings.see_head(self._partition.federation.check_head(reply.head))
+                self._sightings.see_head(self._partition.federation.check_head(head))
             raise
 
     def _take(
-        self, owner: PartitionEntry, refs: Sequence[Ref], seen: bytes, reply: rpc.ResolveResponse
-    ) -> dict[Ref, ForeignNode]:
+        self, owner: PartitionEntry, refs: Sequence[Ref], reply: rpc.ResolveResponse
+    ) -> tuple[VerifiedHead, dict[Ref, ForeignNode]]:
         if not reply.nodes:
             raise self._not_shared(refs[0])
         for node in reply.nodes:
@@ -148,8 +176,7 @@ class Exchange:
         for ref in answered:
             if ref not in found:
                 raise self._not_shared(ref)
-        self._watcher.accept(owner, head, {(size_of(seen), head.size): reply.consistency})
-        return {ref: found[ref] for ref in answered}
+        return head, {ref: found[ref] for ref in answered}
 
     def _not_shared(self, ref: Ref) -> UnresolvedParent:
         own = self._partition.prefix

@@ -46,6 +46,8 @@ _READ_BY_RULES = (kinds.MUTATION, kinds.BINDING)
 
 # Gives checked evidence for each of these foreign nodes, or raises.
 Resolver = Callable[[set[Ref]], Mapping[Ref, ForeignNode]]
+# In the place of `Store.write`, for a resolver that has something to store with that evidence.
+Write = Callable[[Callable[[Transaction], list[Receipt]]], list[Receipt]]
 
 
 def check_received(proposals: Sequence[api.Proposal], unparsed: Mapping[int, Unparsed]) -> None:
@@ -117,7 +119,11 @@ class Partition:
         }
 
     def commit(
-        self, proposals: Sequence[api.Proposal], caller: Caller, resolve: Resolver
+        self,
+        proposals: Sequence[api.Proposal],
+        caller: Caller,
+        resolve: Resolver,
+        write: Write | None = None,
     ) -> list[Receipt]:
         """Commits every proposal, as itself or as a refusal, or raises and stores nothing."""
         drafts, foreign = self.draft(proposals, caller)
@@ -150,13 +156,14 @@ class Partition:
             if self.store.needs_object(one.core.lineage, one.reach, one.body)
             and one.core.kind not in _READ_BY_RULES
         ]
+        write = write if write and evidence else self.store.write
         try:
             if not large:
-                return self.store.write(commit_all)
+                return write(commit_all)
             with bodies.uploaded({draft.core.body: draft.body for draft in large}) as extents:
                 for draft in large:
                     draft.extent = extents[draft.core.body]
-                return self.store.write(commit_all)
+                return write(commit_all)
         except NotApproved:
             # It stored nothing, and so no sign of an expiry that it met.
             self.expiries.catch_up(self.events.clock())

@@ -4,6 +4,7 @@ import pytest
 
 from fednode import Proposal, errors
 from fednode.federation.service import PeerService
+from fednode.federation.witness.watcher import size_of
 from fednode.graph.refs import Ref
 from fednode.v1 import peer_pb2 as rpc
 from tests.support.peers import BANK, NOTARY, VENDOR
@@ -120,6 +121,7 @@ def test_an_owner_that_will_not_join_its_heads_is_unreconciled_until_it_does(net
     later, net.alter = offer(net, VENDOR), drop_proofs
     with pytest.raises(errors.Disputed):
         use(net.vendor, later)
+    assert len([*net.vendor.query(f"{VENDOR}/run")]) == 1
     assert net.vendor.status()["peers"][0]["state"] == "unreconciled"
     net.alter = lambda reply: None
     net.members[VENDOR].evidence_round()
@@ -156,3 +158,35 @@ def test_a_message_of_too_many_values_is_refused_before_it_is_parsed(net, monkey
         with pytest.raises(errors.LimitExceeded, match="JSON values"):
             take(ref)
     assert take(ref)
+
+
+def seen_of_bank(net):
+    """In memory, and on disk."""
+    vendor, origin = net.members[VENDOR], net.members[BANK].partition.entry.origin
+    with vendor.partition.store.reading() as tables:
+        stored = tables.heads.watches()[origin].seen
+        assert all(one.is_proven for one in tables.heads.sightings(origin))
+    return size_of(vendor.watcher.seen(origin)), size_of(stored)
+
+
+def test_a_new_head_is_stored_in_the_write_of_the_node_that_rests_on_it(net, monkeypatch):
+    use(net.vendor, offer(net, VENDOR))
+    store, writes, later = net.members[VENDOR].partition.store, [], offer(net, VENDOR)
+    write = store.write
+    monkeypatch.setattr(store, "write", lambda work: writes.append(work) or write(work))
+    assert use(net.vendor, later).parents == [later]
+    assert len(writes) == 1
+    assert seen_of_bank(net) == (net.bank.status()["size"],) * 2
+
+
+@pytest.mark.parametrize("fails", ["in the write", "before it"])
+def test_a_head_is_kept_when_its_request_fails(net, fails):
+    step = {"kind": "tool", "lineage": f"{VENDOR}/run", "name": "use", "key": "taken"}
+    net.vendor.commit(Proposal(**step, parents=[offer(net, VENDOR)]))
+    absent = [f"{NOTARY}@sha256:{'0' * 64}"] * (fails == "before it")
+    later = offer(net, VENDOR)
+    with pytest.raises(errors.UnresolvedParent if absent else errors.KeyConflict):
+        net.vendor.commit(Proposal(**step, parents=[later, *absent]))
+    assert seen_of_bank(net) == (net.bank.status()["size"],) * 2
+    with pytest.raises(errors.NotFound):
+        net.vendor.get(later)

@@ -128,8 +128,23 @@ class Watcher:
         if (state := self.state(owner)) != OK:
             raise _disputed(owner, state)
 
-    def accept(self, owner: PartitionEntry, head: VerifiedHead, proofs: Proofs) -> None:
-        """Returns only once `head` lies on the one history that this peer has seen."""
+    def accept(
+        self,
+        owner: PartitionEntry,
+        head: VerifiedHead,
+        proofs: Proofs,
+        along: Callable[[Transaction], None] | None = None,
+    ) -> None:
+        """Returns only once `head` lies on the one history that this peer has seen.
+
+        If it is the furthest yet, `along` runs in the transaction that stores it.
+        """
+
+        def also(transaction: Transaction) -> None:
+            self._sightings.see_head(head, transaction, is_proven=True)
+            if along is not None:
+                along(transaction)
+
         if head.origin not in self._watches:
             self._load(head.origin)
         while True:
@@ -147,8 +162,7 @@ class Watcher:
                 # Otherwise another thread has moved on, and the head must be joined to that.
                 if watch.seen == seen:
                     watch = watch._replace(seen=head.vouched_note.to_bytes())
-                    see = partial(self._sightings.see_head, head, is_proven=True)
-                    self._put(head.origin, watch, see)
+                    self._put(head.origin, watch, also)
                     return
 
     def record_cosigned(self, owner: PartitionEntry, head: VerifiedHead) -> int:

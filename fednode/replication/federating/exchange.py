@@ -9,6 +9,7 @@ from fednode.errors import ReplicasAway
 from fednode.federation.environment import World
 from fednode.federation.exchange import Exchange, no_reply_yet
 from fednode.federation.peer_calls import Contacts
+from fednode.federation.proving_head import ProvingHead
 from fednode.federation.witness.first_seen import Sightings
 from fednode.federation.witness.watcher import Watcher
 from fednode.graph.header import Header
@@ -37,9 +38,9 @@ class VouchingExchange(Exchange):
         super().__init__(partition, watcher, sightings, contacts, world)
         self._store, self._own = store, own
 
-    def resolve(self, refs: set[Ref]) -> dict[Ref, ForeignNode]:
+    def resolve(self, refs: set[Ref], last: ProvingHead | None = None) -> dict[Ref, ForeignNode]:
         if not self._store.is_agreed:
-            return super().resolve(refs)
+            return super().resolve(refs, last)
         if lacking := self._lacking(refs):
             raise ReplicasAway(f"too few replicas have fetched {min(lacking)} yet")
         return {}
