@@ -160,6 +160,9 @@ class Partition:
         try:
             if not large:
                 return write(commit_all)
+            if evidence:
+                # An upload may be slow, and what the resolver has seen must not wait for it.
+                write(lambda _: [])
             with bodies.uploaded({draft.core.body: draft.body for draft in large}) as extents:
                 for draft in large:
                     draft.extent = extents[draft.core.body]

@@ -190,3 +190,45 @@ def test_a_head_is_kept_when_its_request_fails(net, fails):
     assert seen_of_bank(net) == (net.bank.status()["size"],) * 2
     with pytest.raises(errors.NotFound):
         net.vendor.get(later)
+
+
+def test_a_head_does_not_wait_for_an_upload(net, monkeypatch):
+    """Or a smaller anchor would meanwhile be cosigned as if nothing larger had been seen."""
+    bodies, seen = net.members[VENDOR].partition.store.bodies, []
+    use(net.vendor, offer(net, VENDOR))
+    uploaded, later = bodies.uploaded, offer(net, VENDOR)
+    monkeypatch.setattr(bodies, "is_large", lambda size: True)
+    monkeypatch.setattr(
+        bodies, "uploaded", lambda some: seen.append(seen_of_bank(net)) or uploaded(some)
+    )
+    assert use(net.vendor, later).parents == [later]
+    assert seen == [(net.bank.status()["size"],) * 2]
+
+
+@pytest.mark.parametrize("then", ["accept", "cosign"])
+def test_a_head_that_was_stored_by_a_write_in_doubt_is_not_set_back(net, monkeypatch, then):
+    bank, vendor = net.members[BANK].partition, net.members[VENDOR]
+    store = vendor.partition.store
+
+    def head_over(ref):
+        answer = rpc.ResolveResponse.FromString(answer_to(net, VENDOR, ref))
+        return bank.federation.check_head(answer.head)
+
+    use(net.vendor, ref := offer(net, VENDOR))
+    first, between = head_over(ref), head_over(offer(net, VENDOR))
+    write, writes, later = store.write, [], offer(net, VENDOR)
+
+    def lose_the_database(work):
+        if not writes:
+            writes.append(write(work))
+        raise errors.DatabaseAway("the connection ended before the answer")
+
+    with monkeypatch.context() as patch, pytest.raises(errors.DatabaseAway):
+        patch.setattr(store, "write", lose_the_database)
+        use(net.vendor, later)
+    assert len([*net.vendor.query(f"{VENDOR}/run")]) == 2
+    if then == "accept":
+        vendor.watcher.accept(bank.entry, between, {})
+    else:
+        vendor.watcher.record_cosigned(bank.entry, first)
+    assert seen_of_bank(net) == (net.bank.status()["size"],) * 2

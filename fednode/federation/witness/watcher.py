@@ -96,6 +96,8 @@ class Watcher:
         self._lock = threading.Lock()
         # By log, the last few older heads that were found to lie on its history.
         self._joined: dict[str, deque[Checkpoint]] = defaultdict(lambda: deque(maxlen=4))
+        # Logs whose last write failed. It may still have been stored, with nodes that rest on it.
+        self._in_doubt: set[str] = set()
         with partition.store.reading() as tables:
             self._watches = tables.heads.watches()
 
@@ -145,8 +147,9 @@ class Watcher:
             if along is not None:
                 along(transaction)
 
-        if head.origin not in self._watches:
-            self._load(head.origin)
+        if head.origin not in self._watches or head.origin in self._in_doubt:
+            with self._lock:
+                self._stored(head.origin)
         while True:
             self.check_undisputed(owner)
             seen = self.seen(head.origin)
@@ -158,7 +161,7 @@ class Watcher:
                     self._joined[head.origin].append(head.checkpoint)
                     return
             with self._lock:
-                watch = self.of(head.origin)
+                watch = self._stored(head.origin)
                 # Otherwise another thread has moved on, and the head must be joined to that.
                 if watch.seen == seen:
                     watch = watch._replace(seen=head.vouched_note.to_bytes())
@@ -193,7 +196,7 @@ class Watcher:
             current = self._partition.federation.entry(owner.prefix)
             if current is None or current.origin != head.origin:
                 raise Disputed(f"{head.origin} has ended")
-            watch = self.of(head.origin)
+            watch = self._stored(head.origin)
             if watch.cosigned and head.size < checkpoint_of(watch.cosigned).size:
                 raise Disputed(f"a later anchor of {head.origin} has been cosigned")
             seconds = self._sightings.date_for(head.origin, head.size)
@@ -216,7 +219,7 @@ class Watcher:
             head = self._partition.federation.check_head(watch.disputed)
             self._join(owner, head, watch.seen, {})
         with self._lock:
-            if self.of(owner.origin) == watch:
+            if self._stored(owner.origin) == watch:
                 larger = max(watch.seen, watch.disputed, key=self._size_if_vouched)
                 see = partial(
                     self._sightings.see,
@@ -266,18 +269,21 @@ class Watcher:
             if error.retryable or isinstance(error, UnpinnedCertificate | Closed | StorageFailure):
                 raise
         with self._lock:
-            watch = self.of(head.origin)
+            watch = self._stored(head.origin)
             if not watch.disputed:
                 _log.error("%s did not reconcile sizes %d and %d", head.origin, old.size, new.size)
                 self._put(head.origin, watch._replace(disputed=note))
         # Not by the state alone: another thread may have settled an earlier dispute by now.
         raise _disputed(owner, FORKED if self._forks.of(head.origin) else UNRECONCILED)
 
-    def _load(self, origin: str) -> None:
-        """Before it joined, the log may have been witnessed over HTTP, with the same key."""
-        with self._lock:
+    def _stored(self, origin: str) -> WatchedHeads:
+        """With the lock held, for whoever is about to change it."""
+        # Before it joined, the log may have been witnessed over HTTP, with the same key.
+        if origin not in self._watches or origin in self._in_doubt:
             stored = self._partition.store.write(lambda tables: tables.heads.watches().get(origin))
             self._watches[origin] = stored or WatchedHeads()
+            self._in_doubt.discard(origin)
+        return self._watches[origin]
 
     def _put(
         self, origin: str, watch: WatchedHeads, also: Callable[[Transaction], None] = lambda _: None
@@ -287,8 +293,12 @@ class Watcher:
             also(transaction)
 
         if watch != self.of(origin):
-            self._partition.store.write(save)
-            self._watches[origin] = watch
+            try:
+                self._partition.store.write(save)
+                self._watches[origin] = watch
+            except BaseException:
+                self._in_doubt.add(origin)
+                raise
 
 
 def _disputed(owner: PartitionEntry, state: str) -> Disputed:
