@@ -248,8 +248,9 @@ def _parts(value: object, *, with_ids: bool = True) -> Iterator[_Part]:
             yield text, is_number
     if isinstance(value, dict) and is_tracers(value):
         return
-    # The whole would bring the ids back.
-    found = found or (not with_ids and is_worth_seeking(value))
+    if not (found or with_ids):
+        # If any id was left out, the whole would bring it back.
+        found = len([*leaves(value)]) > len([*leaves(value, with_ids=False)])
     # Whatever holds the whole holds its leaves, so the whole matters only if they are all short.
     if has_data and not found and isinstance(value, dict | list | tuple):
         compact = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=repr)

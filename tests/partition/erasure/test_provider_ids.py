@@ -103,6 +103,15 @@ def test_any_other_identifier_in_a_key_is_one(folder, messages, id):
     assert left_by(folder, messages, id) == ["key"]
 
 
+@pytest.mark.parametrize("spell", [json.dumps, repr])
+def test_a_whole_value_of_short_parts_in_a_key_is_one(folder, spell):
+    card = {"pin": "4821", "cvc": "737"}
+    with fednode.open(folder) as peer:
+        step = fednode.Proposal("tool", RUN, "pay", key=f"pay {spell(card)}", fields={"card": card})
+        erasure = peer.erase(peer.commit(step), ["card"], with_copies=True)
+    assert [one.where for one in erasure.remaining] == ["key"]
+
+
 def test_an_identifier_beside_a_providers_id_is_found_in_a_header(folder):
     assert left_by(folder, anthropic(TOOLU, id=IBAN), TOOLU, name=f"pay {IBAN}") == ["header"]
 
