@@ -34,7 +34,9 @@ def secrets_behind_masks(
 ) -> list[str] | None:
     """Those that the proposal spells out, of what its run's latest steps have masked, if any."""
     recorded = (one for one in _latest_fields(endpoint, proposal.lineage) if _has_mask(one))
-    if not (patterns := _patterns_in(_texts_of(recorded))):
+    # Field by field, or a result that often repeats a secret would crowd the history's texts out.
+    patterns = [pieces for one in recorded for pieces in _patterns_in(_texts_of([one]))]
+    if not (patterns := patterns[:_MOST_PATTERNS]):
         return None
     texts = dict.fromkeys(_texts_of(proposal.fields))
     # A mask with no words around it fits every text, and so comes last.
@@ -55,7 +57,7 @@ def _patterns_in(texts: Iterable[str]) -> list[list[str]]:
         if min(uses[mask] for mask in pieces[1::2]) < _TEXTS_A_MASK:
             patterns.append(pieces)
             uses.update(set(pieces[1::2]))
-    return patterns[:_MOST_PATTERNS]
+    return patterns
 
 
 def _latest_fields(endpoint: Endpoint, lineage: str) -> Iterator[pb.Field]:

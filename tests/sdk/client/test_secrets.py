@@ -255,3 +255,15 @@ def test_also_with_a_token_for_that_run_alone(served, lineage, tmp_path):
         run.commit("prompt", "ask", {"messages": history})
         seen_secrets.forget(lineage)
         assert "hunter" not in str(run.commit("prompt", "ask", {"messages": history}).fields)
+
+
+@pytest.mark.parametrize("rows", [20, 2000])
+def test_however_many_texts_outside_the_history_have_its_mask(served, lineage, rows):
+    history = [{"role": "assistant", "content": "It is hunter2."}]
+    run = served.bank.run(lineage, actor="clerk")
+    log = [f"{row}: signed in with hunter2" for row in range(rows)]
+    run.commit("tool", "unlock", {"pin": SecretStr("hunter2")})
+    run.commit("prompt", "summarise", {"log": log})
+    run.commit("prompt", "ask", {"messages": history})
+    seen_secrets.forget(lineage)
+    assert "hunter" not in str(run.commit("prompt", "ask", {"messages": history}).fields)
