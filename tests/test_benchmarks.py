@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import fednode
-from benchmarks import probes, syncs, tables
+from benchmarks import chats, probes, syncs, tables
 from benchmarks.__main__ import run
 from benchmarks.bench import FILLED, Bench
 from benchmarks.facts import FACTS
@@ -31,7 +31,10 @@ def test_fednodes_side_of_a_row_passes_its_own_checks(bench, name):
 
 
 @pytest.mark.parametrize("name", FACTS)
-def test_a_fact_is_measured(bench, name):
+def test_a_fact_is_measured(bench, name, monkeypatch):
+    if name == "chat-time":
+        # Each takes a process of its own, and tests/cost runs them all.
+        monkeypatch.setattr(chats, "CHATS", {"run.step": chats.plain_steps})
     if name == "syncs" and not shutil.which("strace"):
         pytest.skip("needs strace")
     found = FACTS[name](bench)

@@ -132,9 +132,11 @@ def test_overload(site, calls, stated, words):
         yield gate.get()
 
     def is_full():
-        # One that lost a race with the probe starts again.
+        # One that lost a race with the probe starts again, and gets a head start on the next.
         held[:] = [call for call in held if not call.done()]
-        held.extend(send.future(slowly(), metadata=headers) for _ in range(calls - len(held)))
+        if lacking := calls - len(held):
+            held.extend(send.future(slowly(), metadata=headers) for _ in range(lacking))
+            return False
         try:
             site.peer.endpoint.call(probe, api.CommitResponse)
         except Overloaded as error:
