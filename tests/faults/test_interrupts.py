@@ -119,6 +119,8 @@ def test_at_every_instruction(bank, lineage, name):
     # A move of the endpoint's code must not take it out of this test.
     assert bank.endpoint.call.__code__.co_filename.startswith(SHARING_STATE)
     with keeping(bank, lineage) as acknowledged:
+        # A run that has had a chat's history counts its own nodes.
+        bank.commit(Proposal("prompt", lineage, "ask", fields={"messages": [{"content": "Hi."}]}))
         work = operations(bank, lineage, acknowledged)[name]
         work()
         for _ in interrupted_everywhere(work):

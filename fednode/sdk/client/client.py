@@ -88,10 +88,11 @@ class Client:
         proposals = [with_digests(self.endpoint, proposal) for proposal in proposals]
         request = api.CommitRequest(proposals=proposals)
         _check_request_size(request.ByteSize())
-        # Ahead of the call, or another thread would take them for another process's.
-        count_own(lineages := [proposal.lineage for proposal in proposals], 1)
+        lineages = [proposal.lineage for proposal in proposals]
         answer: api.CommitResponse | HandedOver
         try:
+            # Ahead of the call, or another thread would take them for another process's.
+            count_own(lineages, 1)
             answer = self.endpoint.call(request, api.CommitResponse)
         except BaseException:
             count_own(lineages, -1)

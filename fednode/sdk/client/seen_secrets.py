@@ -62,10 +62,9 @@ def recall(lineage: str, nodes: int, size: int, search: Callable[[], Iterable[st
 
 def count_own(lineages: Iterable[str], change: int) -> None:
     """For nodes that this process sends, whose secrets it knows already."""
-    if _RECALLED:
-        with _LOCK:
-            for last in filter(None, map(_RECALLED.get, lineages)):
-                last.own += change
+    # No thread can come between the parts of this `+=`, and no Ctrl-C can leave a lock held.
+    for last in filter(None, map(_RECALLED.get, lineages)):
+        last.own += change
 
 
 def known_in(lineage: str) -> list[str]:
