@@ -14,9 +14,10 @@ from typing import Any
 
 from fednode.graph import kinds
 from fednode.graph.fields.json_forms import DIGEST_PREFIX, SECRET_CHARS
-from fednode.graph.fields.values import JSON, UNBOUND, decode_value
+from fednode.graph.fields.values import JSON, UNBOUND
 from fednode.sdk.client.client import node_from
 from fednode.sdk.client.endpoint import Endpoint
+from fednode.sdk.client.secret_fields import form_of, queried
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
@@ -63,9 +64,8 @@ def _patterns_in(texts: Iterable[str]) -> list[list[str]]:
 def _latest_fields(endpoint: Endpoint, lineage: str) -> Iterator[pb.Field]:
     """Of the newest node of each kind and name."""
     request = api.QueryRequest(lineage=lineage, one_run=True, headers_only=True, newest=_NEWEST)
-    pages = endpoint.stream(request, api.QueryResponse)
     latest: dict[tuple[str, str], str] = {}
-    for node in reversed([node_from(one) for page in pages for one in page.nodes]):
+    for node in map(node_from, reversed(queried(endpoint, request))):
         latest.setdefault((node.kind, node.name), node.ref)
     for _, ref in sorted(latest.items(), key=lambda one: one[0][0] != kinds.PROMPT)[:_MOST_READ]:
         yield from endpoint.call(api.GetRequest(ref=ref), api.GetResponse).node.fields
@@ -77,9 +77,7 @@ def _has_mask(field: pb.Field) -> bool:
 
 def _texts_of(fields: Iterable[pb.Field]) -> Iterator[str]:
     pending: list[Any] = [
-        decode_value(pb.Field(name=one.name, encoding=JSON, value=one.value))
-        for one in fields
-        if one.encoding in (JSON, UNBOUND) and one.value
+        form_of(one, one.value) for one in fields if one.encoding in (JSON, UNBOUND) and one.value
     ]
     while pending:
         if isinstance(part := pending.pop(), str):

@@ -117,10 +117,10 @@ def _rewritten(
     if not cues or not holding(cues, [value := field.value]):
         return None
     if _may_be_answer(proposal, field) or (items := items_in(value)) is None:
-        form = _form_of(field, value)
+        form = form_of(field, value)
         return _json_if_changed(form, change(proposal, field, form))
     found, is_changed = holding(cues, items), False
-    forms = _form_of(field, b"[%b]" % b",".join([items[at] for at in found]))
+    forms = form_of(field, b"[%b]" % b",".join([items[at] for at in found]))
     for at, old, new in zip(found, forms, change(proposal, field, forms), strict=True):
         if item := _json_if_changed(old, new):
             items[at], is_changed = item, True
@@ -170,7 +170,7 @@ def _size_of_history(field: pb.Field) -> int:
 
 def _nodes_in(endpoint: Endpoint, lineage: str) -> int:
     request = api.QueryRequest(lineage=lineage, one_run=True, headers_only=True, newest=1)
-    return sum(Header.load(node.header).core.seq + 1 for node in _query(endpoint, request))
+    return sum(Header.load(node.header).core.seq + 1 for node in queried(endpoint, request))
 
 
 def _recalled(endpoint: Endpoint, proposal: api.Proposal) -> list[str] | None:
@@ -305,7 +305,7 @@ def _earlier(endpoint: Endpoint, proposal: api.Proposal) -> api.StoredNode | Non
     if proposal.retry_of:
         nodes = [endpoint.call(api.GetRequest(ref=proposal.retry_of[0]), api.GetResponse).node]
     elif proposal.key and proposal.kind != kinds.OUTCOME:
-        nodes = _query(endpoint, api.QueryRequest(lineage=proposal.lineage, key=proposal.key))
+        nodes = queried(endpoint, api.QueryRequest(lineage=proposal.lineage, key=proposal.key))
     if not nodes or any(field.commitment for field in nodes[0].fields):
         return None
     return nodes[0]
@@ -318,10 +318,10 @@ def _tool_steps(endpoint: Endpoint, lineage: str, names: Collection[str]) -> lis
         api.QueryRequest(lineage=lineage, kind=one, secrets_of=spelt)
         for one in (kinds.TOOL, kinds.REFUSAL)
     )
-    return [node for request in requests for node in _query(endpoint, request)]
+    return [node for request in requests for node in queried(endpoint, request)]
 
 
-def _query(endpoint: Endpoint, request: api.QueryRequest) -> list[api.StoredNode]:
+def queried(endpoint: Endpoint, request: api.QueryRequest) -> list[api.StoredNode]:
     return [node for page in endpoint.stream(request, api.QueryResponse) for node in page.nodes]
 
 
@@ -358,7 +358,7 @@ def _digests(
     return {one: DIGEST_PREFIX + digest.hex() for one, digest in zip(found, digests, strict=True)}
 
 
-def _form_of(field: pb.Field, value: bytes) -> Any:
+def form_of(field: pb.Field, value: bytes) -> Any:
     encoding = REPR if field.encoding == REPR else JSON
     return decode_value(pb.Field(name=field.name, encoding=encoding, value=value), Decimal)
 
